@@ -1,0 +1,136 @@
+// What attention's forward and backward passes share.
+//
+// Scores are held transposed: a row is one key, and the lanes are a block of queries. A softmax
+// then needs no work across lanes, keys and values are broadcast as they lie, and any head size and
+// any number of keys run unpadded.
+#pragma once
+
+#include <vector>
+
+#include "dropout.h"
+#include "kernels.h"
+#include "panels.h"
+#include "vector_math.h"
+
+namespace tk::TK_ISA {
+
+constexpr int kBlockVecs = kLanes == 16 ? kTileVecs : 2 * kTileVecs;
+constexpr int kQueryBlock = kBlockVecs * kLanes;
+constexpr int kKeyTile = 64;  // with a block's queries, a tile's scores and operands fit L1
+
+// One entry of a dense batch, or one stretch of a packed one.
+struct Sequence {
+  int64_t batch, first_query, queries, first_key, keys;
+  int64_t shift;  // of the band
+  // Key padding leaves nothing outside [key_begin, key_end), and `has_holes` if it hides any
+  // within.
+  int64_t key_begin, key_end;
+  bool has_holes;
+  const bool* padding;
+
+  Matrix query_rows(const Tensor& tensor, int64_t head, int64_t begin, int64_t count) const {
+    return rows_of(tensor, head, first_query + begin, count);
+  }
+  Matrix key_rows(const Tensor& tensor, int64_t head, int64_t begin, int64_t count) const {
+    return rows_of(tensor, head, first_key + begin, count);
+  }
+  Matrix rows_of(const Tensor& t, int64_t head, int64_t begin, int64_t count) const {
+    const int64_t offset = batch * t.stride(0) + head * t.stride(1) + begin * t.stride(2);
+    return {t, offset, t.stride(2), count, t.size(3)};
+  }
+};
+
+// Checks a packed call's offsets. Tokens past them become sequences that see, or are seen by, none.
+std::vector<Sequence> sequences_of(const Attention& call);
+
+// Up to kQueryBlock queries of one head.
+struct Block {
+  const Sequence& sequence;
+  int64_t head, begin, queries;
+
+  int64_t vecs() const { return ceil_div(queries, kLanes); }
+  Matrix rows(const Tensor& tensor) const {
+    return sequence.query_rows(tensor, head, begin, queries);
+  }
+  // Of a tensor that has a column for each key.
+  Matrix tile(const Tensor& tensor, int64_t first_key, int64_t keys) const {
+    const Matrix all = rows(tensor);
+    return {tensor, all.offset + first_key, all.stride, queries, keys};
+  }
+  float* stats(const Tensor& tensor, int which) const {
+    return tensor.as<float>() + sequence.rows_of(tensor, head, which, 1).offset +
+           sequence.first_query + begin;
+  }
+  Dropout::Rows dropout_rows(const Dropout& dropout, const Tensor& query, int64_t lane) const {
+    const int64_t token = sequence.batch * query.size(2) + sequence.first_query + begin + lane;
+    return dropout.rows(token * query.size(1) + head, query.size(1));
+  }
+};
+
+// Calls body(block) on share `part` of `parts` of the blocks that use one key head. Dealing them
+// out in turn evens out a causal mask's work.
+template <class Body>
+void for_each_block(const Attention& call, const Sequence& sequence, int64_t kv_head, int64_t part,
+                    int64_t parts, Body body) {
+  const int64_t group = call.query.size(1) / call.key.size(1);
+  const int64_t blocks = ceil_div(sequence.queries, kQueryBlock);
+  for (int64_t index = part; index < group * blocks; index += parts) {
+    const int64_t begin = index % blocks * kQueryBlock;
+    const int64_t queries = std::min<int64_t>(kQueryBlock, sequence.queries - begin);
+    body(Block{sequence, kv_head * group + index / blocks, begin, queries});
+  }
+}
+
+// How a call divides among threads. A unit is one key head of one sequence.
+struct Workload {
+  Workload(int available_threads, const Attention& call);
+
+  std::vector<Sequence> sequences;
+  int64_t kv_heads, units;
+  int64_t most_keys;  // visible in any one sequence
+  int64_t parts;      // of each unit's blocks; above 1 when units alone would leave threads idle
+  int threads;
+};
+
+struct KeyTile {
+  int64_t begin, keys;
+};
+
+// Applies the band, the key padding and the mask to one block's scores, for one thread.
+class Masking {
+ public:
+  Masking(const Attention& call, int64_t most_keys);
+
+  // The tiles in which some query of the block sees a key. They start a multiple of `alignment`
+  // after the sequence's key_begin.
+  const std::vector<KeyTile>& plan(const Block& block, int alignment);
+  void apply(Panel scores, const Block& block, KeyTile tile) const;
+
+ private:
+  void summarize_mask(const Block& block, int64_t begin, int64_t end);
+  void apply_band(Panel scores, const Block& block, KeyTile tile) const;
+
+  const Attention& call_;
+  std::vector<KeyTile> tiles_;
+  // For each key from first_summarized_, the extremes of the block's biases.
+  Buffer highest_, lowest_;
+  int64_t first_summarized_ = 0;
+  OwnedPanel bias_;
+};
+
+// A sequence's keys or values from key_begin on, as float32. Padded ones become zeros.
+void read_visible(Panel to, const Tensor& from, const Sequence& sequence, int64_t kv_head);
+
+// Calls body with whether this call's products run on bf16 pairs, as a compile-time flag.
+template <class Body>
+void with_pairs(const Attention& call, Body body) {
+  if constexpr (kHasPairs) {
+    if (call.query.dtype == DType::kBFloat16) return body(std::true_type{});
+  }
+  body(std::false_type{});
+}
+
+// For calls with too few queries to fill the lanes.
+void attend_query_by_query(const Workload& work, const Tensor& out, const Attention& call);
+
+}  // namespace tk::TK_ISA

@@ -1,0 +1,152 @@
+// A thread owns one key head of one sequence. Each block of queries walks its visible key tiles
+// with an online softmax, so nothing grows with the square of the length.
+#include "attention.h"
+
+namespace tk::TK_ISA {
+namespace {
+
+template <bool Pairs>
+class Forward {
+ public:
+  Forward(const Workload& work, Out out, Out stats, Out weights, const Attention& call)
+      : work_(work),
+        out_(out),
+        stats_(stats),
+        weights_(weights),
+        call_(call),
+        dim_(call.key.size(3)),
+        value_dim_(call.value.size(3)),
+        dropout_(call.seed, call.dropout_p),
+        masking_(call, work.most_keys),
+        keys_(work.most_keys, dim_),
+        values_(work.most_keys, value_dim_),
+        queries_(dim_, kQueryBlock),
+        scores_(weights ? work.most_keys : kKeyTile, kQueryBlock),
+        tile_tops_(weights ? ceil_div(work.most_keys, kKeyTile) : 0, kQueryBlock),
+        sums_(value_dim_, kQueryBlock),
+        key_operand_(work.most_keys, dim_),
+        value_operand_(work.most_keys, value_dim_),
+        query_operand_(dim_, kQueryBlock),
+        score_operand_(kKeyTile, kQueryBlock) {}
+
+  void operator()(int64_t task) {
+    const int64_t unit = task / work_.parts, kv_head = unit % work_.kv_heads;
+    const Sequence& sequence = work_.sequences[unit / work_.kv_heads];
+    const int64_t visible = sequence.key_end - sequence.key_begin;
+    read_visible(keys_, call_.key, sequence, kv_head);
+    read_visible(values_, call_.value, sequence, kv_head);
+    const Panel keys = key_operand_.along_rows(keys_, visible, dim_);
+    const Panel values = value_operand_.down_rows(values_, visible, value_dim_);
+    for_each_block(call_, sequence, kv_head, task % work_.parts, work_.parts,
+                   [&](const Block& block) { attend(block, keys, values); });
+  }
+
+ private:
+  static constexpr auto depth = Operand<Pairs>::depth;
+
+  void attend(const Block& block, Panel keys, Panel values) {
+    const int64_t vecs = block.vecs(), lanes = vecs * kLanes;
+    const std::vector<KeyTile>& tiles = masking_.plan(block, Pairs ? 2 : 1);
+    read_transposed(queries_, block.rows(call_.query));
+    const Panel queries = query_operand_.down_rows(queries_, dim_, lanes);
+    fill(top_, lanes, -kInfinity);
+    fill(total_, lanes, 0);
+    for (size_t index = 0; index < tiles.size(); ++index) {
+      const KeyTile tile = tiles[index];
+      const int64_t first = tile.begin - block.sequence.key_begin;
+      const Panel scores = scores_.from_row(weights_ ? first : 0);
+      multiply<Pairs>(scores, keys.from_row(first).as_left(), queries, tile.keys, vecs, depth(dim_),
+                      Update::assign(call_.scale));
+      masking_.apply(scores, block, tile);
+      with_flag(bool(dropout_), [&](auto drops) { exponentiate<drops>(scores, block, tile); });
+      if (weights_) convert(tile_tops_.row(index), top_, lanes);
+      multiply<Pairs>(sums_, values.from_row(depth(first)).transposed(),
+                      score_operand_.down_rows(scores, tile.keys, lanes), value_dim_, vecs,
+                      depth(tile.keys), index == 0 ? Update::assign() : Update::add(factors_));
+    }
+
+    for (int64_t i = 0; i < lanes; i += kLanes) {
+      store(top_ + i, finite_or_zero(load(top_ + i)));
+      store(total_ + i, reciprocal_or_zero(load(total_ + i)));
+      store(factors_ + i, load(total_ + i) * dropout_.scale());
+    }
+    if (stats_) {
+      convert(block.stats(stats_, 0), top_, block.queries);
+      convert(block.stats(stats_, 1), total_, block.queries);
+    }
+    tiles.empty() ? write_zeros(block.rows(out_))
+                  : write_transposed(block.rows(out_), sums_, factors_);
+    if (weights_) write_weights(block, tiles);
+  }
+
+  // One step of the online softmax. Leaves in factors_ what the earlier tiles must be scaled by.
+  template <bool Drops>
+  void exponentiate(const Panel scores, const Block& block, const KeyTile tile) {
+    const Dropout dropout = dropout_;
+    for (int64_t i = 0; i < block.queries; i += kLanes) {
+      const Vec old_top = load(top_ + i);
+      Vec top = old_top, other_top = old_top;
+      for (int64_t key = 0; key < tile.keys; key += 2) {
+        top = max(load(scores.row(key) + i), top);
+        other_top = max(load(scores.row(std::min(key + 1, tile.keys - 1)) + i), other_top);
+      }
+      top = max(top, other_top);
+      const Vec base = finite_or_zero(top), factor = exp(old_top - base);
+      const auto hash = Drops ? block.dropout_rows(dropout, call_.query, i) : Dropout::Rows{};
+      Vec total{};
+      _Pragma("GCC unroll 2") for (int64_t key = 0; key < tile.keys; ++key) {
+        float* at = scores.row(key) + i;
+        const Vec power = exp(load(at) - base);
+        total += power;
+        store(at, Drops ? zero_unless(dropout.keeps(hash, tile.begin + key), power) : power);
+      }
+      store(top_ + i, top);
+      store(total_ + i, load(total_ + i) * factor + total);
+      store(factors_ + i, factor);
+    }
+  }
+
+  // Each tile's powers were kept, relative to the top score at the time.
+  void write_weights(const Block& block, const std::vector<KeyTile>& tiles) {
+    int64_t written = 0;
+    for (size_t index = 0; index < tiles.size(); ++index) {
+      const KeyTile tile = tiles[index];
+      float* factors = tile_tops_.row(index);
+      for (int64_t i = 0; i < block.queries; i += kLanes) {
+        store(factors + i, exp(load(factors + i) - load(top_ + i)) * load(factors_ + i));
+      }
+      if (written < tile.begin) write_zeros(block.tile(weights_, written, tile.begin - written));
+      write_transposed(block.tile(weights_, tile.begin, tile.keys),
+                       scores_.from_row(tile.begin - block.sequence.key_begin), factors);
+      written = tile.begin + tile.keys;
+    }
+    const int64_t rest = block.sequence.keys - written;
+    if (rest > 0) write_zeros(block.tile(weights_, written, rest));
+  }
+
+  const Workload& work_;
+  const Tensor &out_, &stats_, &weights_;
+  const Attention& call_;
+  const int64_t dim_, value_dim_;
+  const Dropout dropout_;
+  Masking masking_;
+  OwnedPanel keys_, values_, queries_, scores_, tile_tops_, sums_;
+  Operand<Pairs> key_operand_, value_operand_, query_operand_, score_operand_;
+  alignas(64) float top_[kQueryBlock], total_[kQueryBlock], factors_[kQueryBlock];
+};
+
+}  // namespace
+
+void attention_forward(int threads, Out out, Out stats, Out weights, const Attention& call) {
+  const Workload work(threads, call);
+  const int64_t queries = call.cu_seqlens_q ? call.max_queries : call.query.size(2);
+  if (queries <= kLanes / 2 && !stats && !weights && !call.seed) {
+    return attend_query_by_query(work, out, call);
+  }
+  with_pairs(call, [&](auto pairs) {
+    share_tasks(work.threads, work.units * work.parts,
+                [&] { return Forward<pairs>(work, out, stats, weights, call); });
+  });
+}
+
+}  // namespace tk::TK_ISA

@@ -1,0 +1,120 @@
+// A thread owns whole rows. The variance is taken around the mean in a second, cached pass, so a
+// large mean costs no accuracy.
+#include <cmath>
+
+#include "dropout.h"
+#include "kernels.h"
+#include "rows.h"
+
+namespace tk::TK_ISA {
+
+void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In residual,
+                        In weight, In bias, In seed, double dropout_p, float eps, bool rms) {
+  const int64_t width = input.size(-1), rows = input.rows();
+  const Parameter weights(weight, width, 1), biases(bias, width, 0);
+  const float *gain = weights, *shift = biases;
+  split_evenly(
+      threads_for(threads, rows, rows * width), rows, [=](int, int64_t begin, int64_t end) {
+        const Dropout dropout(seed, dropout_p);
+        const float per_element = 1.0f / width;
+        Rows inputs(input), residuals(residual), totals(total), outs(out);
+        const Buffer unsaved_total(residual && !total ? width : 0);
+        for (int64_t row = begin; row < end; ++row) {
+          const float* x = inputs.read(row);
+          if (residual) {
+            const float* skip = residuals.read(row);
+            float* sum = total ? totals.begin_write(row) : unsaved_total;
+            with_flag(bool(dropout), [&](auto drops) TK_LAMBDA {
+              const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
+              for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+                Vec value = load(x + i, part);
+                if (drops) value *= dropout.factors(hash, i);
+                store(sum + i, value + load(skip + i, part), part);
+              });
+            });
+            totals.end_write(row);
+            x = sum;
+          }
+
+          // Summing offsets from a near value keeps the low bits that a large mean would round
+          // away.
+          const float pivot = x[0];
+          const Prefetch next_input = inputs.after(row), next_residual = residuals.after(row);
+          const float mean =
+              rms ? 0 : pivot + per_element * row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
+                                  return load(x + i, part) - pivot;
+                                });
+          const float squares = row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
+            next_input(i);
+            const Vec centred = load(x + i, part) - mean;
+            return centred * centred;
+          });
+          const float inverse = 1 / std::sqrt(squares * per_element + eps);
+          if (stats) stats.as<float>()[2 * row] = mean, stats.as<float>()[2 * row + 1] = inverse;
+
+          float* y = outs.begin_write(row);
+          const Prefetch next = residual ? next_residual : outs.after(row);
+          for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+            next(i);
+            const Vec normal = (load(x + i, part) - mean) * inverse;
+            store(y + i, normal * load(gain + i, part) + load(shift + i, part), part);
+          });
+          outs.end_write(row);
+        }
+      });
+}
+
+void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out grad_weight,
+                         Out grad_bias, In grad_out, In grad_total, In total, In stats, In weight,
+                         In seed, double dropout_p, bool rms) {
+  const int64_t width = total.size(-1), rows = total.rows();
+  const int shares = threads_for(threads, rows, rows * width);
+  const Parameter weights(weight, width, 1);
+  ColumnSums weight_sums(shares, width), bias_sums(shares, width);
+  split_evenly(
+      shares, rows, [=, &weights, &weight_sums, &bias_sums](int share, int64_t begin, int64_t end) {
+        const Dropout dropout(seed, dropout_p);
+        const float per_element = 1.0f / width, *gain = weights;
+        Rows grad_inputs(grad_input), grad_residuals(grad_residual);
+        Rows grad_outs(grad_out), grad_totals(grad_total), totals(total);
+        float *grad_gain = weight_sums.start(share), *grad_shift = bias_sums.start(share);
+        for (int64_t row = begin; row < end; ++row) {
+          const float *dy = grad_outs.read(row), *x = totals.read(row);
+          const float mean = stats.as<float>()[2 * row], inverse = stats.as<float>()[2 * row + 1];
+          const Prefetch next_dy = grad_outs.after(row), next_x = totals.after(row);
+          const float along_normal =
+              per_element * row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
+                const Vec weighted = load(dy + i, part) * ((load(x + i, part) - mean) * inverse);
+                store(grad_gain + i, load(grad_gain + i) + weighted);
+                return weighted * load(gain + i, part);
+              });
+          float along_ones = per_element * row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
+                               next_dy(i);
+                               store(grad_shift + i, load(grad_shift + i) + load(dy + i, part));
+                               return load(dy + i, part) * load(gain + i, part);
+                             });
+          if (rms) along_ones = 0;
+
+          const float* extra = grad_totals.read(row);
+          float *dx = grad_inputs.begin_write(row), *dskip = grad_residuals.begin_write(row);
+          with_flag(bool(dropout), [&](auto drops) TK_LAMBDA {
+            const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
+            for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+              next_x(i);
+              const Vec normal = (load(x + i, part) - mean) * inverse;
+              Vec grad = load(dy + i, part) * load(gain + i, part) - along_ones;
+              grad = (grad - normal * along_normal) * inverse;
+              if (extra) grad += load(extra + i, part);
+              if (dskip) store(dskip + i, grad, part);
+              store(dx + i, drops ? grad * dropout.factors(hash, i) : grad, part);
+            });
+          });
+          grad_inputs.end_write(row), grad_residuals.end_write(row);
+          weight_sums.finish_row(share, row, end), bias_sums.finish_row(share, row, end);
+        }
+      });
+  weight_sums.write(grad_weight);
+  bias_sums.write(grad_bias);
+}
+
+}  // namespace tk::TK_ISA

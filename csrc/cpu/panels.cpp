@@ -1,0 +1,66 @@
+#include "panels.h"
+
+namespace tk::TK_ISA {
+namespace {
+
+constexpr int lanes_in(Whole) { return kLanes; }
+constexpr int lanes_in(First part) { return part.count; }
+
+// Calls put(row, column, part, values) with the panel's columns as rows.
+template <class Put>
+TK_INLINE void for_each_transposed(int64_t rows, int64_t columns, Panel from, const float* factors,
+                                   Put put) {
+  for_each_vec(rows, [&](int64_t row, auto row_part) TK_LAMBDA {
+    const Vec factor = factors ? load(factors + row) : splat(1);
+    for_each_vec(columns, [&](int64_t column, auto part) TK_LAMBDA {
+      Vec block[kLanes];
+      TK_UNROLL for (int i = 0; i < kLanes; ++i) {
+        block[i] = i < lanes_in(part) ? load(from.row(column + i) + row) * factor : Vec{};
+      }
+      transpose(block);
+      TK_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (i < lanes_in(row_part)) put(row + i, column, part, block[i]);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void read_transposed(Panel to, const Matrix& from) {
+  with_mask(from.tensor, [to, from](const auto* data) {
+    for_each_vec(from.rows, [&](int64_t row, auto row_part) TK_LAMBDA {
+      const auto* source = data + from.offset + row * from.stride;
+      for_each_vec(from.columns, [&](int64_t column, auto part) TK_LAMBDA {
+        Vec block[kLanes];
+        TK_UNROLL for (int i = 0; i < kLanes; ++i) {
+          block[i] = i < lanes_in(row_part) ? load(source + i * from.stride + column, part) : Vec{};
+        }
+        transpose(block);
+        TK_UNROLL for (int i = 0; i < kLanes; ++i) {
+          if (i < lanes_in(part)) store(to.row(column + i) + row, block[i]);
+        }
+      });
+    });
+  });
+}
+
+void write_transposed(const Matrix& to, Panel from, const float* factors) {
+  with_floats(to.tensor, [to, from, factors](auto* data) {
+    for_each_transposed(to.rows, to.columns, from, factors,
+                        [&](int64_t row, int64_t column, auto part, Vec values) TK_LAMBDA {
+                          store(data + to.offset + row * to.stride + column, values, part);
+                        });
+  });
+}
+
+void add_transposed(const Matrix& to, Panel from) {
+  float* const data = to.tensor.as<float>() + to.offset;
+  for_each_transposed(to.rows, to.columns, from, nullptr,
+                      [&](int64_t row, int64_t column, auto part, Vec values) TK_LAMBDA {
+                        float* target = data + row * to.stride + column;
+                        store(target, load(target, part) + values, part);
+                      });
+}
+
+}  // namespace tk::TK_ISA

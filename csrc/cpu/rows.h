@@ -1,0 +1,169 @@
+// Row kernels are written for float32 alone. A 16-bit row passes through a buffer that stays in
+// cache, and a float32 row is used where it lies.
+#pragma once
+
+#include <vector>
+
+#include "../tensor.h"
+#include "parallel.h"
+
+namespace tk::TK_ISA {
+
+// Calls body with the tensor's data as a pointer to its own float type.
+template <class Body>
+TK_INLINE void with_floats(const Tensor& tensor, Body body) {
+  if (tensor.dtype == DType::kFloat32) return body(tensor.as<float>());
+  if (tensor.dtype == DType::kBFloat16) return body(tensor.as<BFloat16>());
+  return body(tensor.as<Float16>());
+}
+
+template <class Body>
+TK_INLINE void with_mask(const Tensor& mask, Body body) {
+  if (mask.dtype == DType::kBool) return body(mask.as<bool>());
+  with_floats(mask, body);
+}
+
+// Calls body with a compile-time copy of `flag`, which keeps the test out of its inner loops.
+template <class Body>
+TK_INLINE void with_flag(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
+}
+
+template <class To, class From>
+TK_INLINE void convert(To* to, const From* from, int64_t count) {
+  for_each_vec(count,
+               [&](int64_t i, auto part) TK_LAMBDA { store(to + i, load(from + i, part), part); });
+}
+
+inline void fill(float* to, int64_t count, float value) {
+  for_each_vec(count, [&](int64_t i, auto part) TK_LAMBDA { store(to + i, splat(value), part); });
+}
+
+// Fetches the next row during a pass that computes on cached data, when memory would sit idle.
+struct Prefetch {
+  const char* next_row;
+  int64_t item_bytes;
+  TK_INLINE void operator()(int64_t column) const {
+    __builtin_prefetch(next_row + column * item_bytes);
+  }
+};
+
+// The rows of a contiguous tensor, for one thread. An absent tensor gives null rows.
+class Rows {
+ public:
+  explicit Rows(const Tensor& tensor)
+      : tensor_(tensor),
+        width_(tensor ? tensor.size(-1) : 0),
+        staged_(tensor && tensor.dtype != DType::kFloat32),
+        buffer_(staged_ ? width_ : 0) {}
+
+  TK_INLINE const float* read(int64_t row) {
+    if (staged_) stage(row);
+    return begin_write(row);
+  }
+  TK_INLINE float* begin_write(int64_t row) {
+    return staged_ ? buffer_ : tensor_.as<float>() + row * width_;
+  }
+  TK_INLINE void end_write(int64_t row) {
+    if (staged_) unstage(row);
+  }
+  TK_INLINE Prefetch after(int64_t row) const {
+    const int64_t bytes = tensor_ ? item_size(tensor_.dtype) : 0;
+    return {tensor_.as<char>() + (row + 1) * width_ * bytes, bytes};
+  }
+
+ private:
+  void stage(int64_t row) {
+    with_floats(tensor_, [&](auto* data) { convert<float>(buffer_, data + row * width_, width_); });
+  }
+  void unstage(int64_t row) {
+    with_floats(tensor_, [&](auto* data) { convert(data + row * width_, +buffer_, width_); });
+  }
+
+  const Tensor tensor_;
+  const int64_t width_;
+  const bool staged_;
+  Buffer buffer_;
+};
+
+// A weight or bias as float32, or a constant where there is none.
+class Parameter {
+ public:
+  Parameter(const Tensor& tensor, int64_t width, float absent)
+      : rows_(tensor), constant_(tensor ? 0 : width), data_(tensor ? rows_.read(0) : constant_) {
+    if (!tensor) fill(constant_, width, absent);
+  }
+  operator const float*() const { return data_; }
+
+ private:
+  Rows rows_;
+  Buffer constant_;
+  const float* data_;
+};
+
+// The gradient of a weight or bias. Each thread adds a few rows into `recent` and then folds that
+// into its own total, which keeps the rounding error of a long sum small.
+class ColumnSums {
+ public:
+  ColumnSums(int shares, int64_t width)
+      : shares_(shares), width_(width), stride_(round_up(width, 16)), sums_(2 * shares * stride_) {}
+
+  float* start(int share) {
+    fill(recent(share), 2 * stride_, 0);
+    return recent(share);
+  }
+  void finish_row(int share, int64_t row, int64_t end) {
+    if ((row + 1) % kRowsPerFold != 0 && row + 1 != end) return;
+    float *from = recent(share), *total = from + stride_;
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      store(total + i, load(total + i) + load(from + i));
+      store(from + i, Vec{});
+    }
+  }
+  void write(const Tensor& out) const {
+    if (!out) return;
+    with_floats(out, [&](auto* data) {
+      for_each_vec(width_, [&](int64_t i, auto part) {
+        Vec total{};
+        for (int share = 0; share < shares_; ++share) total += load(recent(share) + stride_ + i);
+        store(data + i, total, part);
+      });
+    });
+  }
+
+ private:
+  static constexpr int kRowsPerFold = 32;
+  float* recent(int share) const { return sums_ + 2 * share * stride_; }
+
+  const int shares_;
+  const int64_t width_, stride_;
+  Buffer sums_;
+};
+
+// Sums term(offset, part) over a row, a stretch at a time so that wide rows lose no accuracy.
+template <class Term>
+TK_INLINE float row_sum(int64_t count, Term term) {
+  constexpr int64_t kStretch = 32 * kChains * kLanes;
+  Vec total{};
+  for (int64_t start = 0; start < count; start += kStretch) {
+    Vec chains[kChains] = {};
+    for_each_vec_chained(std::min(kStretch, count - start),
+                         [&](int64_t i, auto part, int chain)
+                             TK_LAMBDA { chains[chain] += pad(term(start + i, part), part, 0); });
+    total += (chains[0] + chains[1]) + (chains[2] + chains[3]);
+  }
+  return sum_of(total);
+}
+
+// The largest term(offset, part) of a row, NaN aside.
+template <class Term>
+TK_INLINE float row_max(int64_t count, Term term) {
+  const Vec lowest = splat(-kInfinity);
+  Vec chains[kChains] = {lowest, lowest, lowest, lowest};
+  for_each_vec_chained(count, [&](int64_t i, auto part, int chain) TK_LAMBDA {
+    chains[chain] = max(pad(term(i, part), part, -kInfinity), chains[chain]);
+  });
+  return max_of(max(max(chains[0], chains[1]), max(chains[2], chains[3])));
+}
+
+}  // namespace tk::TK_ISA

@@ -1,0 +1,41 @@
+// Transcendental functions. The polynomials are minimax fits.
+#pragma once
+
+#include "simd.h"
+
+namespace tk::TK_ISA {
+
+// e^x for x up to 88, within 2 ulp. NaN stays NaN, and anything below -88 gives exactly 0.
+TK_INLINE Vec exp(Vec x) {
+  // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 more makes it a float's exponent.
+  constexpr float kRounder = 12582912.0f + 127;
+  x = max(splat(-88.0f), x);
+  const Vec rounded = x * 1.44269504f + kRounder;
+  const Vec r = x - (rounded - kRounder) * 0.693147181f;
+  Vec p = r * 8.290317641e-3f + 4.189798751e-2f;
+  p = p * r + 1.666763653e-1f;
+  p = p * r + 4.999914911e-1f;
+  p = p * r + 9.999997070e-1f;
+  p = p * r + 1.0f;
+  return p * (Vec)((WordVec)rounded << 23);
+}
+
+// The probability that a standard normal exceeds a >= 0, within 1e-7.
+TK_INLINE Vec normal_tail(Vec a) {
+  Vec p = a * -1.634099459e-6f + 2.349670903e-5f;
+  p = p * a - 1.118887229e-4f;
+  p = p * a - 1.339566400e-4f;
+  p = p * a + 4.943374260e-3f;
+  p = p * a - 3.641744464e-2f;
+  p = p * a - 3.182901886e-1f;
+  p = p * a - 7.978861604e-1f;
+  return exp(p * a - 0.693147181f);
+}
+
+// What a softmax subtracts: the largest score, unless all are hidden.
+TK_INLINE Vec finite_or_zero(Vec top) { return zero_unless(top != -kInfinity, top); }
+TK_INLINE Vec reciprocal_or_zero(Vec total) { return zero_unless(total != 0.0f, 1.0f / total); }
+// Adding would let a hidden NaN through.
+TK_INLINE Vec add_bias(Vec scores, Vec bias) { return bias == -kInfinity ? bias : scores + bias; }
+
+}  // namespace tk::TK_ISA

@@ -1,0 +1,63 @@
+// A borrowed view of a tensor, and the calls that `backends/interface.py` describes.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+
+namespace tk {
+
+enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64 };
+
+// Python's None is a tensor with no shape, and tests as false.
+struct Tensor {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int ndim = -1;
+  int device = -1;  // the CUDA ordinal; -1 is the CPU
+  const int64_t* sizes = nullptr;
+  const int64_t* strides = nullptr;
+
+  explicit operator bool() const { return ndim >= 0; }
+  int64_t size(int dim) const { return sizes[dim < 0 ? dim + ndim : dim]; }
+  // Zero for a dimension of one element, which is how a mask broadcasts.
+  int64_t stride(int dim) const { return sizes[dim] == 1 ? 0 : strides[dim]; }
+  int64_t numel() const {
+    int64_t count = 1;
+    for (int dim = 0; dim < ndim; ++dim) count *= sizes[dim];
+    return count;
+  }
+  int64_t rows() const { return numel() / size(-1); }
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+// A dense tensor that a kernel fills.
+struct Output : Tensor {};
+
+constexpr int64_t item_size(DType dtype) {
+  constexpr int64_t kBytes[] = {4, 2, 2, 1, 4, 8};
+  return kBytes[static_cast<int>(dtype)];
+}
+
+struct Attention {
+  Tensor query, key, value, mask, key_padding, cu_seqlens_q, cu_seqlens_k, seed;
+  int64_t max_queries, max_keys;
+  float scale;
+  int64_t left, right;
+  bool lower_right;
+  double dropout_p;
+};
+
+struct Decode {
+  Tensor query, key_cache, value_cache, lengths, key, value, cache_index;
+  float scale;
+};
+
+// Reaches Python as `ArgumentError`.
+struct ArgumentError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace tk

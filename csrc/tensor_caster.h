@@ -1,0 +1,119 @@
+// Lets pybind11 pass torch tensors without linking libtorch, so one binary serves every torch
+// version. Torch publishes a C function table, DLPack's exchange API, that describes a tensor.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "tensor.h"
+
+namespace tk::dlpack {
+
+// The memory layouts that version 1 of the DLPack ABI fixes.
+struct Description {
+  void* data;
+  int32_t device_type, device_id, ndim;
+  uint8_t type_code, type_bits;
+  uint16_t type_lanes;
+  int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+struct ExchangeTable {
+  uint32_t major_version, minor_version;
+  void *previous_table, *allocate, *export_owned, *import_owned;
+  int (*describe)(void* object, Description* out);
+  int (*current_stream)(int32_t device_type, int32_t device_id, void** out);
+};
+
+constexpr int32_t kCpu = 1, kCuda = 2;
+
+inline const ExchangeTable* table = nullptr;
+inline PyTypeObject* tensor_type = nullptr;
+
+inline void connect(const pybind11::module_& torch) {
+  pybind11::object type = torch.attr("Tensor");
+  pybind11::capsule capsule = type.attr("__dlpack_c_exchange_api__");
+  table = capsule.get_pointer<ExchangeTable>();
+  if (table->major_version != 1) throw pybind11::import_error("torch speaks an unknown DLPack ABI");
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
+}
+
+inline DType dtype_of(const Description& tensor) {
+  constexpr int kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6;
+  const int code = tensor.type_code, bits = tensor.type_bits;
+  if (code == kFloat && bits == 32) return DType::kFloat32;
+  if (code == kBFloat && bits == 16) return DType::kBFloat16;
+  if (code == kFloat && bits == 16) return DType::kFloat16;
+  if (code == kBool) return DType::kBool;
+  if (code == kInt && bits == 32) return DType::kInt32;
+  if (code == kInt && bits == 64) return DType::kInt64;
+  throw pybind11::type_error("the kernels do not take this dtype");
+}
+
+inline Tensor view(pybind11::handle object) {
+  if (object.is_none()) return {};
+  if (!PyObject_TypeCheck(object.ptr(), tensor_type)) throw pybind11::type_error("not a tensor");
+  Description found;
+  if (table->describe(object.ptr(), &found) != 0) throw pybind11::error_already_set();
+  const Tensor tensor{
+      static_cast<char*>(found.data) + found.byte_offset, dtype_of(found), found.ndim,
+      found.device_type == kCpu ? -1 : found.device_id,   found.shape,     found.strides};
+  // A storage resized to nothing, as FSDP leaves it, has a null base to which torch adds the
+  // offset.
+  if (tensor.numel() > 0 && !found.data) throw ArgumentError("a tensor's storage has been freed");
+  return tensor;
+}
+
+// Reads the fields of a named tuple in order.
+class Fields {
+ public:
+  explicit Fields(pybind11::handle tuple) : tuple_(tuple.cast<pybind11::tuple>()) {}
+  Tensor tensor() { return view(tuple_[next_++]); }
+  template <class T>
+  T scalar() {
+    return tuple_[next_++].cast<T>();
+  }
+
+ private:
+  pybind11::tuple tuple_;
+  size_t next_ = 0;
+};
+
+}  // namespace tk::dlpack
+
+namespace pybind11::detail {
+
+template <class T>
+struct type_caster<T, enable_if_t<std::is_base_of_v<tk::Tensor, T>>> {
+  PYBIND11_TYPE_CASTER(T, const_name("torch.Tensor | None"));
+  bool load(handle source, bool) {
+    value = {tk::dlpack::view(source)};
+    return true;
+  }
+};
+
+template <>
+struct type_caster<tk::Attention> {
+  PYBIND11_TYPE_CASTER(tk::Attention, const_name("Attention"));
+  bool load(handle source, bool) {
+    tk::dlpack::Fields f(source);
+    value = {f.tensor(),          f.tensor(),          f.tensor(),        f.tensor(),
+             f.tensor(),          f.tensor(),          f.tensor(),        f.tensor(),
+             f.scalar<int64_t>(), f.scalar<int64_t>(), f.scalar<float>(), f.scalar<int64_t>(),
+             f.scalar<int64_t>(), f.scalar<bool>(),    f.scalar<double>()};
+    return true;
+  }
+};
+
+template <>
+struct type_caster<tk::Decode> {
+  PYBIND11_TYPE_CASTER(tk::Decode, const_name("Decode"));
+  bool load(handle source, bool) {
+    tk::dlpack::Fields f(source);
+    value = {f.tensor(), f.tensor(), f.tensor(), f.tensor(),
+             f.tensor(), f.tensor(), f.tensor(), f.scalar<float>()};
+    return true;
+  }
+};
+
+}  // namespace pybind11::detail

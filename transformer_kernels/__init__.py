@@ -1,0 +1,34 @@
+"""Fused Transformer kernels for PyTorch, on GPU (Triton) and CPU (C++)."""
+
+from .errors import ArgumentError, BackendError
+from .ops import (
+    add_layer_norm,
+    cross_entropy,
+    decode_attention,
+    layer_norm,
+    linear,
+    linear_cross_entropy,
+    rms_norm,
+    scaled_dot_product_attention,
+    softmax,
+    use_backend,
+    varlen_attention,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "BackendError",
+    "add_layer_norm",
+    "cross_entropy",
+    "decode_attention",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "softmax",
+    "use_backend",
+    "varlen_attention",
+]

@@ -1,0 +1,47 @@
+"""Back ends. `cpp` and `triton` implement `interface.Kernels`; `torch` is composed of operators."""
+
+import functools
+import importlib
+import os
+from typing import cast
+
+from torch import cuda, device, version
+
+from .interface import Kernels
+
+NAMES = ("triton", "cpp", "torch")
+_OLDEST_GPU = (8, 0)
+
+
+@functools.cache
+def kernels(name: str) -> Kernels:
+    """Import on first use: Triton alone takes longer to import than the rest of the package."""
+    return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))
+
+
+def why_not_installed(name: str) -> str | None:
+    try:
+        kernels(name)
+    except ImportError as error:
+        missing = "Triton" if name == "triton" else "the C++ extension"
+        return f"{missing} could not be loaded ({error})"
+    return None
+
+
+def why_not_on(name: str, op: str, where: device) -> str | None:
+    """Why the named kernels do not serve `op` there, or None if they do once installed."""
+    if where.type == "cpu":
+        runs = name == "cpp" or os.environ.get("TRITON_INTERPRET") == "1"
+        return None if runs else "CPU tensors need TRITON_INTERPRET=1"
+    if where.type != "cuda" or version.hip:
+        return "the kernels run on CPUs and NVIDIA GPUs"
+    if name == "triton":
+        is_new = cuda.get_device_capability(where) >= _OLDEST_GPU
+        return None if is_new else "the kernels need compute capability 8.0 or later"
+    if op != "decode_attention":
+        return "the extension's only CUDA kernel is decode_attention"
+    if reason := why_not_installed(name):
+        return reason
+    from .cpp import why_no_cuda_decode
+
+    return why_no_cuda_decode(where.index)

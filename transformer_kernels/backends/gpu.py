@@ -1,0 +1,48 @@
+"""What the GPU back ends need to know of a card."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .interface import Decode
+
+
+class Card(NamedTuple):
+    architecture: int  # 90 for sm_90
+    multiprocessors: int
+
+
+_INTERPRETER = Card(86, 4)
+_BLOCKS_PER_MULTIPROCESSOR = 4  # enough loads in flight to fill the memory bus
+_MOST_SPLITS = 64  # one block merges them all
+_FEWEST_KEYS_IN_A_SPLIT = 256  # below this, merging the splits costs more than they gain
+
+
+@functools.cache
+def card(index: int) -> Card:
+    """By `Tensor.get_device()`. On the CPU, a small card for Triton's interpreter."""
+    if index < 0:
+        return _INTERPRETER
+    found = torch.cuda.get_device_properties(index)
+    return Card(10 * found.major + found.minor, found.multi_processor_count)
+
+
+def blocks_to_fill(tensor: Tensor) -> int:
+    return _BLOCKS_PER_MULTIPROCESSOR * card(tensor.get_device()).multiprocessors
+
+
+def decode_partials(out: Tensor, call: Decode) -> Tensor | None:
+    """Room to split each sequence's keys across blocks, if the batch alone leaves the card idle.
+
+    A split leaves its weighted values, its top score and its total. The count comes from the
+    cache's capacity, since reading the lengths would sync.
+    """
+    batch, heads, value_dim = out.shape
+    _, kv_heads, capacity, _ = call.key_cache.shape
+    splits = min(blocks_to_fill(out) // (batch * kv_heads), capacity // _FEWEST_KEYS_IN_A_SPLIT)
+    if splits <= 1:
+        return None
+    shape = (batch, heads, min(splits, _MOST_SPLITS), value_dim + 2)
+    return out.new_empty(shape, dtype=torch.float32)

@@ -1,0 +1,198 @@
+"""What a kernel back end provides.
+
+`ops/` checks the arguments and allocates the outputs; a kernel fills every element of them and
+writes to nothing else. Unless its docstring says otherwise, a kernel may rely on this:
+
+- Tensors are contiguous, on one device, and float32, bfloat16 or float16, each with its own dtype.
+  They may start anywhere in a buffer. Arithmetic is float32.
+- The first output has at least one element.
+- A mask has as many dimensions as the scores. Its last has full size and stride 1; the others have
+  any stride, and broadcast if their size is 1. Bool keeps where True; float is added.
+- `seed` is a 0-d int64 tensor on the device, or None for no dropout. `reference/dropout.py` defines
+  the mask as a function of (seed, row, column); rows count along the flattened leading dimensions.
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+MAX_HEAD_SIZE = 256
+UNBOUNDED = 2**30
+"""A side of the attention band that hides nothing; also the limit on a sequence's length."""
+
+
+class Attention(NamedTuple):
+    """One attention call. Query, key and value share a dtype and have any strides but the last.
+
+    A packed call has batch 1, all its sequences end to end along the length, and no mask or key
+    padding. Rows past `cu_seqlens[-1]` belong to no sequence: their outputs and gradients are 0.
+
+    Within a sequence, query i sees key j if `i + shift - left <= j <= i + shift + right`, where
+    `shift` is `keys - queries` if `lower_right`, and 0 otherwise.
+
+    Dropout's row is `(batch * queries + query) * heads + head`, in the tensors' own indices, and
+    its column is the key's position in its sequence.
+    """
+
+    query: Tensor  # (batch, heads, queries, dim)
+    key: Tensor  # (batch, kv_heads, keys, dim); `keys` may be 0
+    value: Tensor  # (batch, kv_heads, keys, value_dim)
+    mask: Tensor | None = None  # broadcasts to (batch, heads, queries, keys)
+    key_padding: Tensor | None = None  # (batch, keys) bool; True hides, even a NaN key or value
+    cu_seqlens_q: Tensor | None = None  # (sequences + 1,) int32; the kernel checks the values
+    cu_seqlens_k: Tensor | None = None
+    seed: Tensor | None = None
+    max_queries: int = 0  # of any one sequence; set for packed calls only
+    max_keys: int = 0
+    scale: float = 1.0
+    left: int = UNBOUNDED
+    right: int = UNBOUNDED
+    lower_right: bool = False
+    dropout_p: float = 0.0
+
+
+class Decode(NamedTuple):
+    """One new token a sequence. Floats share a dtype and have any strides but the last.
+
+    Position j of sequence b lies in cache row `cache_index[b, j]`, or in row b with no index.
+    `key` and `value`, if given, are stored at position `lengths[b]` and attended to as well.
+    The kernel checks the values of `lengths` and `cache_index`.
+    """
+
+    query: Tensor  # (batch, heads, dim)
+    key_cache: Tensor  # (rows, kv_heads, capacity, dim)
+    value_cache: Tensor  # (rows, kv_heads, capacity, value_dim)
+    lengths: Tensor  # (batch,) int32: the positions that the cache holds already
+    key: Tensor | None  # (batch, kv_heads, dim)
+    value: Tensor | None  # (batch, kv_heads, value_dim)
+    cache_index: Tensor | None  # (batch, capacity) int32, any strides
+    scale: float
+
+
+class Kernels(Protocol):
+    def softmax_forward(
+        self, out: Tensor, input: Tensor, mask: Tensor | None, scale: float, is_causal: bool
+    ) -> None:
+        """Softmax of `input * scale` along the last dimension.
+
+        Causal hides column j from row i < j of the last two dimensions. With a mask or causal, a
+        row of nothing but -inf gives zeros; with neither it gives NaN, as in torch.
+        """
+
+    def softmax_backward(
+        self, grad_input: Tensor, grad_out: Tensor, out: Tensor, scale: float
+    ) -> None: ...
+
+    def layer_norm_forward(
+        self,
+        out: Tensor,
+        total: Tensor | None,
+        stats: Tensor | None,
+        input: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        eps: float,
+        rms: bool,
+    ) -> None:
+        """Normalise `dropout(input) + residual` along the last dimension.
+
+        `total` receives that sum, and `stats`, float32 (rows, 2), each row's mean (0 if `rms`) and
+        reciprocal deviation. There is dropout only with a residual.
+        """
+
+    def layer_norm_backward(
+        self,
+        grad_input: Tensor,
+        grad_residual: Tensor | None,
+        grad_weight: Tensor | None,
+        grad_bias: Tensor | None,
+        grad_out: Tensor,
+        grad_total: Tensor | None,
+        total: Tensor,
+        stats: Tensor,
+        weight: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        rms: bool,
+    ) -> None:
+        """`total` is what was normalised: the input itself where there was no residual."""
+
+    def activation_forward(
+        self,
+        out: Tensor,
+        input: Tensor,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        activation: str,
+    ) -> None:
+        """`dropout(activation(input + bias))` on (rows, width); `out` may be `input`.
+
+        `activation` is "identity", "relu", "gelu" or "gelu_tanh".
+        """
+
+    def activation_backward(
+        self,
+        grad_input: Tensor,
+        grad_bias: Tensor | None,
+        grad_out: Tensor,
+        saved: Tensor | None,
+        bias: Tensor | None,
+        seed: Tensor | None,
+        dropout_p: float,
+        activation: str,
+    ) -> None:
+        """`saved` is forward's `input` for the GELUs, its `out` for ReLU, and None for identity."""
+
+    def attention_forward(
+        self, out: Tensor, stats: Tensor | None, weights: Tensor | None, call: Attention
+    ) -> None:
+        """`out` has any strides but the last. A query that sees no key gives zeros.
+
+        `weights`, (batch, heads, queries, keys), are those after dropout; packed calls have none.
+        `stats` is float32 (batch, heads, 2, queries), read only by the same back end's backward.
+        It has two numbers a query because a lone log-sum-exp loses the sum under a bias of -1e9.
+        """
+
+    def attention_backward(
+        self,
+        grad_query: Tensor,
+        grad_key: Tensor,
+        grad_value: Tensor,
+        grad_mask: Tensor | None,
+        grad_out: Tensor,
+        grad_weights: Tensor | None,
+        out: Tensor,
+        stats: Tensor,
+        weights: Tensor | None,
+        call: Attention,
+    ) -> None:
+        """Tensors with a head dimension have any strides but the last, `weights` aside.
+
+        `grad_mask` is float32, has the mask's shape, arrives zeroed, and is summed into.
+        `weights` comes only with `grad_weights`, which is contiguous too.
+        """
+
+    def decode_attention(self, out: Tensor, call: Decode) -> None:
+        """`out` is (batch, heads, value_dim). A sequence with no positions gives zeros."""
+
+    def cross_entropy(
+        self,
+        losses: Tensor,
+        grad_logits: Tensor | None,
+        logits: Tensor,
+        target: Tensor,
+        class_weight: Tensor | None,
+        grad_losses: Tensor | None,
+        label_smoothing: float,
+        ignore_index: int,
+    ) -> None:
+        """The loss of each row of `logits`, (rows, classes), and on request its gradient.
+
+        `losses` and `grad_losses` are float32 (rows,), and `class_weight` is float32.
+        `grad_logits` comes with `grad_losses` and may be `logits`. `target` is int64; the kernel
+        checks its values. An ignored row has zero loss and gradient, whatever it holds.
+        """

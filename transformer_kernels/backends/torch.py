@@ -1,0 +1,206 @@
+"""Every op composed from torch's operators: any device, any dtype, any order of derivative."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..reference import dropout as specification
+from .interface import UNBOUNDED, Attention, Decode
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+# The hash of `reference/dropout.py`, in wrapping int32 since torch has no uint32 arithmetic.
+_GOLDEN, _MIX_1, _MIX_2 = (
+    int(word.view("int32"))
+    for word in (specification.GOLDEN, specification.MIX_1, specification.MIX_2)
+)
+
+
+def _fold(words: Tensor, shift: int) -> Tensor:
+    return words ^ ((words >> shift) & (2 ** (32 - shift) - 1))
+
+
+def _mix(words: Tensor) -> Tensor:
+    return _fold(_fold(_fold(words, 16) * _MIX_1, 15) * _MIX_2, 16)
+
+
+def _dropout_at(input: Tensor, seed: Tensor, p: float, rows: Tensor, columns: Tensor) -> Tensor:
+    first = _mix(rows.int() ^ seed.int())
+    offset = _mix(first + (seed >> 32).int() + (rows >> 32).int() * _GOLDEN)
+    salt = _mix(offset ^ seed.int()) + first
+    bits = _fold((_fold(offset + columns.int() * _GOLDEN, 16) ^ salt) * _MIX_1, 15) * _MIX_2
+    return input * (bits >= specification.threshold(p)) * specification.scale(p)
+
+
+def dropout(input: Tensor, seed: Tensor | None, p: float) -> Tensor:
+    if seed is None:
+        return input
+    leading = input.shape[:-1]
+    rows = torch.arange(math.prod(leading), device=input.device).view(*leading, 1)
+    return _dropout_at(input, seed, p, rows, torch.arange(input.shape[-1], device=input.device))
+
+
+def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return scores
+    return torch.where(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+
+
+def _softmax_or_zeros(scores: Tensor) -> Tensor:
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+
+
+def softmax(
+    input: Tensor, mask: Tensor | None, scale: float, is_causal: bool, dtype: torch.dtype
+) -> Tensor:
+    if mask is None and not is_causal:
+        return (input if scale == 1 else _widened(input) * scale).softmax(-1).to(dtype)
+    scores = _masked(_widened(input) * scale, mask)
+    if is_causal:
+        past = torch.ones(input.shape[-2:], dtype=torch.bool, device=input.device).tril()
+        scores = _masked(scores, past)
+    return _softmax_or_zeros(scores).to(dtype)
+
+
+def softmax_backward(grad_out: Tensor, out: Tensor, scale: float) -> Tensor:
+    weighted = _widened(grad_out) * out
+    return (weighted - out * weighted.sum(-1, keepdim=True)) * scale
+
+
+def layer_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    rms: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    wide = _widened(input)
+    weight = None if weight is None else weight.to(wide.dtype)
+    bias = None if bias is None else bias.to(wide.dtype)
+    if rms:
+        return F.rms_norm(wide, wide.shape[-1:], weight, eps).to(dtype)
+    return F.layer_norm(wide, wide.shape[-1:], weight, bias, eps).to(dtype)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    activation: str,
+) -> Tensor:
+    out = F.linear(input, weight, bias)
+    if activation == "relu":
+        out = F.relu(out)
+    elif activation != "identity":
+        out = F.gelu(out, approximate="tanh" if activation == "gelu_tanh" else "none")
+    return dropout(out, seed, dropout_p)
+
+
+def _locate(cu_seqlens: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each packed token's sequence, and its position there."""
+    sequence = (tokens[:, None] >= cu_seqlens[1:]).sum(-1)
+    return sequence, tokens - cu_seqlens[sequence]
+
+
+def _check_offsets(name: str, cu_seqlens: Tensor, tokens: int, longest: int) -> None:
+    lengths = cu_seqlens.diff()
+    valid = ((lengths >= 0) & (lengths <= longest)).all()
+    torch._assert_async(
+        valid & (cu_seqlens[0] == 0) & (cu_seqlens[-1] <= tokens),
+        f"{name} must rise from 0 to at most the number of tokens, in steps of at most max_seqlen",
+    )
+
+
+def _visible_keys(call: Attention) -> tuple[Tensor | None, Tensor]:
+    """Which keys the band and the packing leave to each query, and each key's position."""
+    queries, keys = call.query.shape[2], call.key.shape[2]
+    rows = torch.arange(queries, device=call.query.device)
+    columns = torch.arange(keys, device=call.query.device)
+    visible = None
+    shift: Tensor | int = keys - queries
+    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
+        _check_offsets("cu_seqlens_q", call.cu_seqlens_q, queries, call.max_queries)
+        _check_offsets("cu_seqlens_k", call.cu_seqlens_k, keys, call.max_keys)
+        in_use = rows < call.cu_seqlens_q[-1]
+        row_sequence, rows = _locate(call.cu_seqlens_q, rows)
+        column_sequence, columns = _locate(call.cu_seqlens_k, columns)
+        visible = (row_sequence[:, None] == column_sequence) & in_use[:, None]
+        shift = F.pad((call.cu_seqlens_k - call.cu_seqlens_q).diff(), (0, 1))[row_sequence]
+    if call.left < UNBOUNDED or call.right < UNBOUNDED:
+        ahead = columns - (rows + shift if call.lower_right else rows)[:, None]
+        band = (ahead >= -call.left) & (ahead <= call.right)
+        visible = band if visible is None else visible & band
+    return visible, columns
+
+
+def attention(call: Attention) -> tuple[Tensor, Tensor]:
+    """The output and the weights."""
+    query, key, value = _widened(call.query), _widened(call.key), _widened(call.value)
+    batch, heads, queries, _ = query.shape
+    if call.key_padding is not None:
+        padded = call.key_padding[:, None, :, None]
+        key, value = key.masked_fill(padded, 0.0), value.masked_fill(padded, 0.0)
+    if key.shape[1] != heads:
+        key, value = (t.repeat_interleave(heads // t.shape[1], 1) for t in (key, value))
+    visible, columns = _visible_keys(call)
+    scores = _masked(_masked(query @ key.mT * call.scale, call.mask), visible)
+    if call.key_padding is not None:
+        scores = _masked(scores, ~call.key_padding[:, None, None, :])
+    weights = _softmax_or_zeros(scores)
+    if call.seed is not None:
+        rows = torch.arange(batch * queries * heads, device=query.device)
+        rows = rows.view(batch, queries, heads, 1).transpose(1, 2)
+        weights = _dropout_at(weights, call.seed, call.dropout_p, rows, columns)
+    return (weights @ value).to(call.query.dtype), weights.to(call.query.dtype)
+
+
+def decode_attention(call: Decode) -> Tensor:
+    batch = call.query.shape[0]
+    cache_rows, _, capacity, _ = call.key_cache.shape
+    sequences = torch.arange(batch, device=call.query.device)
+    positions = torch.arange(capacity, device=call.query.device)
+    lengths = call.lengths + (call.key is not None)
+    torch._assert_async(
+        ((call.lengths >= 0) & (lengths <= capacity)).all(), "lengths must fit the cache"
+    )
+    unused = positions >= lengths[:, None]
+    rows = sequences[:, None] if call.cache_index is None else call.cache_index
+    rows = torch.where(unused, 0, rows)
+    torch._assert_async(
+        ((rows >= 0) & (rows < cache_rows)).all(), "cache_index must name rows of the cache"
+    )
+    if call.key is not None and call.value is not None:
+        appended = rows[sequences, call.lengths]
+        call.key_cache[appended, :, call.lengths] = call.key
+        call.value_cache[appended, :, call.lengths] = call.value
+    key, value = (c[rows, :, positions].transpose(1, 2) for c in (call.key_cache, call.value_cache))
+    one_query = Attention(call.query[:, :, None], key, value, key_padding=unused, scale=call.scale)
+    return attention(one_query)[0][:, :, 0]
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    class_weight: Tensor | None,
+    label_smoothing: float,
+    ignore_index: int,
+) -> Tensor:
+    """The loss of each row."""
+    wide = _widened(logits).masked_fill((target == ignore_index)[:, None], 0.0)
+    return F.cross_entropy(
+        wide,
+        target,
+        None if class_weight is None else class_weight.to(wide.dtype),
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )

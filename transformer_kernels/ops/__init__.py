@@ -1,0 +1,24 @@
+"""The public functions: argument checks, choice of back end, autograd and registration."""
+
+from .attention import scaled_dot_product_attention, varlen_attention
+from .cross_entropy import cross_entropy
+from .decode_attention import decode_attention
+from .layer_norm import add_layer_norm, layer_norm, rms_norm
+from .linear import linear
+from .linear_cross_entropy import linear_cross_entropy
+from .routing import use_backend
+from .softmax import softmax
+
+__all__ = [
+    "add_layer_norm",
+    "cross_entropy",
+    "decode_attention",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "softmax",
+    "use_backend",
+    "varlen_attention",
+]

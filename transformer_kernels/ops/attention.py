@@ -1,0 +1,292 @@
+"""Attention's two public forms, dense and packed, reduced to one `Attention` call."""
+
+import math
+from typing import Any, Literal, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backends.interface import MAX_HEAD_SIZE, UNBOUNDED, Attention
+from ..errors import ArgumentError
+from . import autocast, checks, routing
+from .attention_operator import run_attention
+from .dropout import draw_seed
+
+Window = tuple[int | None, int | None]
+
+# From about here cuDNN's hand-scheduled Hopper kernels are reported to beat plain Triton.
+_CUDNN_HEAD_SIZE, _CUDNN_LENGTH = 128, 1024
+
+
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    need_weights: Literal[False] = False,
+    **options: Any,
+) -> Tensor: ...
+
+
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    need_weights: Literal[True],
+    **options: Any,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def scaled_dot_product_attention(  # type: ignore[misc]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_padding_mask: Tensor | None = None,
+    window: Window | None = None,
+    need_weights: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """As `torch.nn.functional.scaled_dot_product_attention`, and all the masks combine.
+
+    `key_padding_mask` is (batch, keys): True hides a key, and a float one is added.
+    `window=(left, right)` keeps that many keys on each side of a query; None or -1 is no bound.
+    `need_weights` returns `(output, weights)`: differentiable, and taken after dropout.
+    A query that sees no key gives zeros.
+    """
+    query, key, value = _checked_inputs(query, key, value)
+    if query.dim() < 2 or key.dim() < 2 or value.dim() < 2:
+        raise ArgumentError("query, key and value must have shape (..., length, dim)")
+    _check_sizes(query, key, value, token_dim=-2)
+    dropout_p = checks.probability("dropout_p", dropout_p)
+    lower_right = False
+    if type(attn_mask).__name__ == "CausalBias":  # by name: importing it imports Dynamo
+        lower_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[union-attr]
+        attn_mask, is_causal = None, True
+    leading = query.shape[:-2]
+    is_canonical = len(leading) == 2 and key.shape[:-2] == leading == value.shape[:-2]
+    if not is_canonical:
+        leading, key, value = _broadcast_heads(query, key, value, enable_gqa)
+    queries, keys = query.size(-2), key.size(-2)
+    if attn_mask is not None:
+        attn_mask = checks.mask("attn_mask", attn_mask, (*leading, queries, keys), query)
+    if key_padding_mask is not None:
+        attn_mask, key_padding_mask = _padding(attn_mask, key_padding_mask, leading, keys, query)
+    if not is_canonical:
+        query = query.expand(*leading, -1, -1)
+        query, key, value = (_four_dims(t, leading) for t in (query, key, value))
+        attn_mask = None if attn_mask is None else _four_dims(attn_mask, leading)
+        if key_padding_mask is not None:
+            key_padding_mask = _padding_rows(key_padding_mask, leading)
+    left, right = _band(window, is_causal)
+    call = Attention(
+        query,
+        key,
+        value,
+        attn_mask,
+        key_padding_mask,
+        scale=_scale(scale, query),
+        left=left,
+        right=right,
+        lower_right=lower_right,
+        dropout_p=dropout_p,
+        seed=draw_seed(dropout_p, query),
+    )
+    if not need_weights and _torch_kernel_wins(call):
+        out, weights = _torch_kernel(call), None
+    else:
+        out, weights = run_attention(call, bool(need_weights))
+    if len(leading) != 2:
+        out = out.reshape(*leading, queries, value.size(-1))
+        weights = None if weights is None else weights.reshape(*leading, queries, keys)
+    return out if weights is None else (out, weights)
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: Window | None = None,
+) -> Tensor:
+    """Attention within each of several sequences laid end to end, as (tokens, heads, dim).
+
+    Sequence i is rows `cu_seqlens[i]` to `cu_seqlens[i + 1]`; rows past the last come out zero.
+    `max_seqlen_*` are upper bounds. Keys and values may have fewer heads than queries. As in
+    FlashAttention, `is_causal` and `window` align a sequence's last query with its last key.
+    """
+    query, key, value = _checked_inputs(query, key, value)
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        checks.dimensions(name, tensor, "tokens", "heads", "dim")
+    _check_sizes(query, key, value, token_dim=0)
+    checks.shape("value", value, (*key.shape[:2], value.size(2)))
+    checks.head_groups("key", query.size(1), key.size(1))
+    cu_seqlens_q = checks.indices("cu_seqlens_q", cu_seqlens_q, query)
+    cu_seqlens_k = checks.indices("cu_seqlens_k", cu_seqlens_k, query)
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.size(0) == 0:
+        raise ArgumentError("cu_seqlens_q must have shape (sequences + 1,)")
+    checks.shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape)
+    dropout_p = checks.probability("dropout_p", dropout_p)
+    left, right = _band(window, is_causal)
+    call = Attention(
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        max_queries=torch.sym_min(checks.integer("max_seqlen_q", max_seqlen_q), query.size(0)),
+        max_keys=torch.sym_min(checks.integer("max_seqlen_k", max_seqlen_k), key.size(0)),
+        scale=_scale(scale, query),
+        left=left,
+        right=right,
+        lower_right=True,
+        dropout_p=dropout_p,
+        seed=draw_seed(dropout_p, query),
+    )
+    return run_attention(call, need_weights=False)[0].squeeze(0).transpose(0, 1)
+
+
+def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    checks.floating("query", query)
+    checks.floating("key", key, query)
+    checks.floating("value", value, query)
+    query, key, value = autocast.lowered(query, key, value)
+    checks.same_dtype("key", key, query)
+    checks.same_dtype("value", value, query)
+    return query, key, value
+
+
+def _check_sizes(query: Tensor, key: Tensor, value: Tensor, token_dim: int) -> None:
+    queries, keys, values = query.shape, key.shape, value.shape
+    if keys[-1] != queries[-1]:
+        raise ArgumentError(f"key has head size {keys[-1]}, but query has {queries[-1]}")
+    if values[token_dim] != keys[token_dim]:
+        raise ArgumentError(f"value has length {values[token_dim]}, but key has {keys[token_dim]}")
+    if not torch.compiler.is_compiling() and max(queries[token_dim], keys[token_dim]) >= UNBOUNDED:
+        raise ArgumentError(f"query and key must have fewer than {UNBOUNDED:,} tokens")
+
+
+def _scale(scale: float | None, query: Tensor) -> float:
+    if scale is None:
+        return 1 / math.sqrt(query.size(-1) or 1)
+    return checks.number("scale", scale)
+
+
+def _band(window: Window | None, is_causal: bool) -> tuple[int, int]:
+    if window is None:
+        return UNBOUNDED, 0 if is_causal else UNBOUNDED
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise ArgumentError(f"window must be (left, right), not {window!r}")
+    sides = [-1 if side is None else checks.integer("window", side) for side in window]
+    if min(sides) < -1:
+        raise ArgumentError(f"window's sides must be None, -1 or counts, not {window!r}")
+    left, right = (UNBOUNDED if side == -1 else min(side, UNBOUNDED) for side in sides)
+    return left, 0 if is_causal else right
+
+
+def _broadcast_heads(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[torch.Size, Tensor, Tensor]:
+    """The output's leading shape, and key and value expanded to it, save for their shared heads."""
+    shapes = [query.shape[:-2], key.shape[:-2], value.shape[:-2]]
+    if enable_gqa:
+        if not all(shapes):
+            raise ArgumentError("enable_gqa needs query, key and value with a heads dim")
+        checks.head_groups("key", shapes[0][-1], shapes[1][-1])
+        checks.head_groups("value", shapes[0][-1], shapes[2][-1])
+        shapes = [torch.Size((*shape[:-1], shapes[0][-1])) for shape in shapes]
+    try:
+        leading = (
+            shapes[0] if shapes[0] == shapes[1] == shapes[2] else torch.broadcast_shapes(*shapes)
+        )
+    except RuntimeError:
+        raise ArgumentError(
+            f"key {tuple(key.shape)} and value {tuple(value.shape)} do not broadcast with query "
+            f"{tuple(query.shape)}; fewer key heads need enable_gqa=True"
+        ) from None
+    if len(leading) >= 2 and key.dim() > 2 and value.dim() > 2 and key.size(-3) == value.size(-3):
+        return (
+            leading,
+            key.expand(*leading[:-1], -1, -1, -1),
+            value.expand(*leading[:-1], -1, -1, -1),
+        )
+    if enable_gqa:
+        key, value = (t.repeat_interleave(leading[-1] // t.size(-3), -3) for t in (key, value))
+    return leading, key.expand(*leading, -1, -1), value.expand(*leading, -1, -1)
+
+
+def _four_dims(tensor: Tensor, leading: torch.Size) -> Tensor:
+    """As (batch, heads, rows, columns). A lone leading dimension is the batch."""
+    if len(leading) < 2:
+        return tensor[:, None] if leading else tensor[None, None]
+    if len(leading) > 2 and any(size != 1 for size in tensor.shape[:-3]):
+        tensor = tensor.expand(*leading[:-1], -1, -1, -1)
+    return tensor.flatten(0, -4)
+
+
+def _padding(
+    attn_mask: Tensor | None, padding: Tensor, leading: torch.Size, keys: int, query: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """Check `key_padding_mask`. A float one moves into the attention mask."""
+    checks.tensor("key_padding_mask", padding, query)
+    checks.shape("key_padding_mask", padding, (*leading[:1], keys))
+    if padding.dtype == torch.bool:
+        return attn_mask, padding
+    sizes = (*leading[:1], *(1,) * (len(leading[1:]) + 1), keys)
+    bias = checks.mask("key_padding_mask", padding.reshape(sizes), sizes, query)
+    if attn_mask is None:
+        return bias, None
+    if attn_mask.dtype == torch.bool:
+        return torch.where(attn_mask, bias, -math.inf), None
+    return attn_mask + bias.to(torch.promote_types(bias.dtype, torch.float32)), None
+
+
+def _padding_rows(padding: Tensor, leading: torch.Size) -> Tensor:
+    """One row for each batch entry of `_four_dims`."""
+    if len(leading) > 2:
+        return padding.repeat_interleave(math.prod(leading[1:-1]), 0)
+    return padding if leading else padding[None]
+
+
+def _torch_kernel_wins(call: Attention) -> bool:
+    """Only plain calls are handed over: with masks, torch's results differ in the corners."""
+    query = call.query
+    if query.size(3) < _CUDNN_HEAD_SIZE or routing.pin.backend is not None:
+        return False
+    if call.mask is not None or call.key_padding is not None or call.seed is not None:
+        return False
+    if call.left != UNBOUNDED or call.right not in (0, UNBOUNDED) or call.lower_right:
+        return False
+    if query.dtype == torch.float64 or not (query.numel() and call.value.numel()):
+        return False
+    if query.size(3) > MAX_HEAD_SIZE:
+        return True
+    return query.is_cuda and query.dtype != torch.float32 and query.size(2) >= _CUDNN_LENGTH
+
+
+def _torch_kernel(call: Attention) -> Tensor:
+    grouped = call.key.size(1) != call.query.size(1)
+    return F.scaled_dot_product_attention(
+        *call[:3], is_causal=call.right == 0, scale=call.scale, enable_gqa=grouped
+    )

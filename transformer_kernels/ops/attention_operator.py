@@ -1,0 +1,124 @@
+"""Runs a checked `Attention` call on a back end, under autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import kernels
+from ..backends import torch as composed
+from ..backends.interface import MAX_HEAD_SIZE, Attention
+from . import autocast, layout, routing
+from .registration import (
+    Outputs,
+    backward_needs_torch,
+    differentiable_operator,
+    needs_grad,
+    operator,
+    torch_gradients,
+    wanted,
+)
+
+_TENSOR_FIELDS = Attention._fields.index("max_queries")
+
+
+def head_size_obstacle(key: Tensor, value: Tensor) -> str | None:
+    if 0 < key.size(-1) <= MAX_HEAD_SIZE and 0 < value.size(-1) <= MAX_HEAD_SIZE:
+        return None
+    return f"the kernels take head sizes from 1 to {MAX_HEAD_SIZE}"
+
+
+def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor | None]:
+    obstacle = head_size_obstacle(call.key, call.value)
+    backend = routing.choose("attention", *call[:_TENSOR_FIELDS], obstacle=obstacle)
+    if backend == "torch":
+        with autocast.disabled(call.query):
+            out, weights = composed.attention(call)
+        return out, weights if need_weights else None
+    return _forward(backend, needs_grad(*call[:4]), need_weights, *call)[:2]
+
+
+def _for_kernels(fields: tuple[Any, ...]) -> Attention:
+    query, key, value, mask, key_padding, cu_seqlens_q, cu_seqlens_k = fields[:7]
+    return Attention(
+        layout.unit_stride(query),
+        layout.unit_stride(key),
+        layout.unit_stride(value),
+        None if mask is None else layout.unit_stride(mask),
+        layout.contiguous(key_padding),
+        layout.contiguous(cu_seqlens_q),
+        layout.contiguous(cu_seqlens_k),
+        *fields[7:],
+    )
+
+
+def _attention_forward(backend: str, training: bool, need_weights: bool, *fields: Any) -> Outputs:
+    query, key, value = fields[:3]
+    batch, heads, queries, _ = query.shape
+    out = layout.empty_heads(query, value.size(3))
+    weights = query.new_empty((batch, heads, queries, key.size(2))) if need_weights else None
+    stats = query.new_empty((batch, heads, 2, queries), dtype=torch.float32) if training else None
+    if backend and out.numel():
+        kernels(backend).attention_forward(out, stats, weights, _for_kernels(fields))
+    return out, weights, stats
+
+
+def _attention_backward(
+    backend: str,
+    grad_out: Tensor,
+    grad_weights: Tensor | None,
+    out: Tensor,
+    weights: Tensor | None,
+    stats: Tensor,
+    wants_mask: bool,
+    *fields: Any,
+) -> Outputs:
+    grad_query, grad_key, grad_value = (layout.empty_heads(t, t.size(3)) for t in fields[:3])
+    grad_mask = out.new_zeros(fields[3].shape, dtype=torch.float32) if wants_mask else None
+    if backend and out.numel():
+        kernels(backend).attention_backward(
+            grad_query,
+            grad_key,
+            grad_value,
+            grad_mask,
+            layout.unit_stride(grad_out),
+            layout.contiguous(grad_weights),
+            layout.unit_stride(out),
+            stats.contiguous(),
+            layout.contiguous(weights),
+            _for_kernels(fields),
+        )
+    elif backend:
+        grad_key.zero_()
+        grad_value.zero_()
+    return grad_query, grad_key, grad_value, grad_mask
+
+
+def _save(ctx: Any, args: tuple[Any, ...], outputs: Any) -> None:
+    fields = args[1:]
+    ctx.options = fields[_TENSOR_FIELDS:]
+    ctx.mark_non_differentiable(outputs[2])
+    ctx.save_for_backward(*outputs, *fields[:_TENSOR_FIELDS])
+
+
+def _gradients(ctx: Any, grad_out: Tensor | None, grad_weights: Tensor | None, _: None) -> Outputs:
+    out, weights, stats, *tensors = ctx.saved_tensors
+    fields = (*tensors, *ctx.options)
+    if backward_needs_torch(grad_out, grad_weights):
+        grads = torch_gradients(
+            lambda *inputs: composed.attention(Attention._make((*inputs, *fields[4:]))),
+            fields[:4],
+            (grad_out, grad_weights),
+        )
+    else:
+        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+        weights = None if grad_weights is None else weights
+        wants_mask = wanted(ctx)[4]
+        grads = _backward(
+            ctx.backend, grad_out, grad_weights, out, weights, stats, wants_mask, *fields
+        )
+    return (None, *grads)
+
+
+_forward = differentiable_operator(_attention_forward, _save, _gradients, Attention)
+_backward = operator(_attention_backward, Attention)

@@ -1,0 +1,100 @@
+"""Argument checks that several ops share. Every error names the argument."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+from ..errors import ArgumentError
+
+
+def tensor(name: str, value: Tensor, like: Tensor | None = None) -> None:
+    """`value` is a tensor on the device of `like`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if like is not None and not (value.is_cpu and like.is_cpu) and value.device != like.device:
+        raise ArgumentError(f"{name} is on {value.device}, but must be on {like.device}")
+
+
+def floating(name: str, value: Tensor, like: Tensor | None = None) -> None:
+    tensor(name, value, like)
+    if not value.dtype.is_floating_point:
+        raise ArgumentError(f"{name} must be floating point, not {value.dtype}")
+
+
+def same_dtype(name: str, value: Tensor, like: Tensor) -> None:
+    if value.dtype != like.dtype:
+        raise ArgumentError(f"{name} has dtype {value.dtype}, but must have {like.dtype}")
+
+
+def shape(name: str, value: Tensor, expected: Sequence[int]) -> None:
+    if value.shape != expected:
+        raise ArgumentError(
+            f"{name} has shape {tuple(value.shape)}, but must have {tuple(expected)}"
+        )
+
+
+def dimensions(name: str, value: Tensor, *meanings: str) -> None:
+    if value.dim() != len(meanings):
+        raise ArgumentError(
+            f"{name} must have shape ({', '.join(meanings)}), not {tuple(value.shape)}"
+        )
+
+
+def number(name: str, value: float) -> float:
+    if type(value) is not float and not isinstance(value, (Real, Tensor, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if isinstance(value, Tensor) and (value.requires_grad or value.numel() != 1):
+        raise TypeError(f"{name} must be one number that needs no gradient")
+    return float(value)
+
+
+def integer(name: str, value: int) -> int:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    if isinstance(value, Integral) or (
+        isinstance(value, Tensor) and value.numel() == 1 and not value.is_floating_point()
+    ):
+        return int(value)
+    raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+
+
+def probability(name: str, value: float) -> float:
+    value = number(name, value)
+    if not 0.0 <= value <= 1.0:
+        raise ArgumentError(f"{name} must be between 0 and 1, not {value}")
+    return value
+
+
+def indices(name: str, value: Tensor, like: Tensor) -> Tensor:
+    """An int32 or int64 tensor, as int32. Values too large stay out of range instead of wrapping."""
+    tensor(name, value, like)
+    if value.dtype == torch.int64:
+        return value.clamp(-1, 2**31 - 2).int()
+    if value.dtype != torch.int32:
+        raise ArgumentError(f"{name} must be int32 or int64, not {value.dtype}")
+    return value
+
+
+def mask(name: str, value: Tensor, scores: Sequence[int], like: Tensor) -> Tensor:
+    """A bool or float mask, viewed with as many dimensions as `scores` and the same last size."""
+    tensor(name, value, like)
+    if value.dtype != torch.bool and not value.dtype.is_floating_point:
+        raise ArgumentError(f"{name} must be bool or floating point, not {value.dtype}")
+    missing = len(scores) - value.dim()
+    sizes = (1,) * missing + tuple(value.shape)
+    if missing < 0 or any(size not in (1, full) for size, full in zip(sizes, scores, strict=True)):
+        raise ArgumentError(
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast to {tuple(scores)}"
+        )
+    if value.dtype == torch.float64 and like.dtype != torch.float64:
+        value = value.float()
+    if missing or sizes[-1] != scores[-1]:
+        return value.expand(*sizes[:-1], scores[-1])
+    return value
+
+
+def head_groups(name: str, query_heads: int, heads: int) -> None:
+    if heads != query_heads and (heads == 0 or query_heads % heads):
+        raise ArgumentError(f"{name} has {heads} heads, which do not divide query's {query_heads}")

@@ -1,0 +1,34 @@
+"""Memory layouts: what the kernels read, and what they write into."""
+
+import torch
+from torch import Tensor
+
+
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def unit_stride(tensor: Tensor) -> Tensor:
+    """`tensor` with a dense last dimension. If that takes a copy, expanded dimensions stay so."""
+    if tensor.stride(-1) == 1:
+        return tensor
+    distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride()[:-1])
+    return tensor[distinct].clone(memory_format=torch.contiguous_format).expand(tensor.shape)
+
+
+def empty(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """A contiguous tensor of the same shape."""
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def empty_heads(like: Tensor, dim: int) -> Tensor:
+    """(batch, heads, length, dim), laid out as `like` is, so that merging the heads is a view."""
+    batch, heads, length, _ = like.shape
+    by_batch, by_head, by_token, _ = like.stride()
+    if by_head >= by_token:
+        return like.new_empty((batch, heads, length, dim))
+    if 0 < by_batch < by_token:
+        strides = (heads * dim, dim, batch * heads * dim, 1)
+    else:
+        strides = (length * heads * dim, dim, heads * dim, 1)
+    return like.new_empty_strided((batch, heads, length, dim), strides)

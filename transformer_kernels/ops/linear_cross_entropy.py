@@ -1,0 +1,191 @@
+"""An output projection and its cross entropy, a chunk of rows at a time."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..backends import kernels, products
+from ..backends import torch as composed
+from ..errors import ArgumentError
+from . import autocast, checks, layout, routing
+from .cross_entropy import (
+    checked_options,
+    checked_target,
+    cross_entropy,
+    loss_obstacle,
+    total_weight,
+)
+from .linear import checked_operands, linear
+from .registration import (
+    Outputs,
+    backward_needs_torch,
+    differentiable_operator,
+    needs_grad,
+    operator,
+    torch_gradients,
+    wanted,
+)
+
+# Each chunk reads the weight twice and rewrites its gradient, which fewer rows do not repay.
+_FEWEST_ROWS = 256
+_CHUNKS = 8
+_MOST_LOGITS = {"cpu": 2**22, "cuda": 2**27}  # a CPU's chunk should stay in its last-level cache
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)` without all the logits.
+
+    `input` is (..., in_features) and `target` holds a class for each of its rows. Class
+    probabilities, and a `linear_weight` of more than two dimensions, work but form the logits.
+    """
+    checks.floating("input", input)
+    checks.floating("linear_weight", linear_weight, input)
+    checks.tensor("target", target, input)
+    if target.is_floating_point() and ignore_index is not None:
+        raise ArgumentError("ignore_index cannot be given when target holds probabilities")
+    ignore_index = -100 if ignore_index is None else ignore_index
+    if target.is_floating_point() or linear_weight.dim() > 2:
+        flat_bias = None if linear_bias is None else linear_bias.flatten()
+        logits = linear(input, linear_weight.flatten(0, -2), flat_bias)
+        logits = logits.unflatten(-1, linear_weight.shape[:-1])
+        return cross_entropy(
+            logits, target, weight, None, ignore_index, None, reduction, label_smoothing
+        )
+
+    input, matrix, bias = checked_operands(input, linear_weight, linear_bias, prefix="linear_")
+    classes, shape = matrix.size(0), input.shape[:-1]
+    options = checked_options(input, classes, weight, reduction, label_smoothing, ignore_index)
+    obstacle = loss_obstacle(target, weight, classes)
+    backend = routing.choose("linear_cross_entropy", input, matrix, bias, weight, obstacle=obstacle)
+    rows, target = input.reshape(math.prod(shape), input.size(-1)), checked_target(target, shape)
+    summed = reduction != "none"
+    if backend == "torch":
+        loss = _composed(rows, matrix, bias, target, *options, summed)
+    else:
+        wants = [summed and needs_grad(tensor) for tensor in (rows, matrix, bias)]
+        training = needs_grad(rows, matrix, bias)
+        loss = _forward(backend, training, rows, matrix, bias, target, *options, summed, *wants)[0]
+    if reduction == "mean":
+        loss = loss / total_weight(target, options[0], ignore_index)
+    loss = loss.to(autocast.result_dtype("nll_loss", input, input.dtype))
+    return loss if summed else loss.view(shape)
+
+
+def _composed(
+    input: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    label_smoothing: float,
+    ignore_index: int,
+    summed: bool,
+) -> Tensor:
+    logits = F.linear(input, matrix, bias)
+    losses = composed.cross_entropy(logits, target, weight, label_smoothing, ignore_index)
+    return losses.sum() if summed else losses
+
+
+def _linear_cross_entropy_rows(
+    backend: str,
+    grad_losses: Tensor | None,
+    input: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    label_smoothing: float,
+    ignore_index: int,
+    wants_input: bool,
+    wants_matrix: bool,
+    wants_bias: bool,
+) -> Outputs:
+    """Each row's loss and, given `grad_losses`, the wanted gradients; the parameters' in float32."""
+    rows, classes = input.size(0), matrix.size(0)
+    losses = layout.empty(target, torch.float32)
+    grad_input = layout.empty(input) if wants_input else None
+    grad_matrix = losses.new_zeros(matrix.shape) if wants_matrix else None
+    grad_bias = losses.new_zeros(classes) if wants_bias else None
+    if not backend or rows == 0:
+        return losses, grad_input, grad_matrix, grad_bias
+    step = max(_FEWEST_ROWS, min(rows // _CHUNKS, _MOST_LOGITS[input.device.type] // classes))
+    step = math.ceil(rows / math.ceil(rows / step))
+    buffer = input.new_empty((step, classes))
+    target, grad_losses = target.contiguous(), layout.contiguous(grad_losses)
+    for start in range(0, rows, step):
+        chunk = slice(start, start + step)
+        logits = products.product(input[chunk], matrix.t(), bias, out=buffer[: rows - start])
+        grad_logits, upstream = (
+            (None, None) if grad_losses is None else (logits, grad_losses[chunk])
+        )
+        inputs = (logits, target[chunk], weight, upstream, label_smoothing, ignore_index)
+        kernels(backend).cross_entropy(losses[chunk], grad_logits, *inputs)
+        if grad_input is not None:
+            products.product(logits, matrix, out=grad_input[chunk])
+        if grad_matrix is not None:
+            products.add_product(grad_matrix, logits.t(), input[chunk])
+        if grad_bias is not None:
+            grad_bias += logits.sum(0, dtype=torch.float32)
+    return losses, grad_input, grad_matrix, grad_bias
+
+
+def _linear_cross_entropy_forward(
+    backend: str,
+    training: bool,
+    input: Tensor,
+    matrix: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    label_smoothing: float,
+    ignore_index: int,
+    summed: bool,
+    wants_input: bool,
+    wants_matrix: bool,
+    wants_bias: bool,
+) -> Outputs:
+    """A sum's gradients are known up to one factor, so they are taken while the logits exist."""
+    wants = (wants_input, wants_matrix, wants_bias)
+    ones = torch.ones_like(target, dtype=torch.float32) if any(wants) else None
+    losses: Any
+    losses, *grads = _linear_cross_entropy_rows(
+        backend, ones, input, matrix, bias, target, weight, label_smoothing, ignore_index, *wants
+    )
+    return losses.sum() if summed else losses, *grads
+
+
+def _save(ctx: Any, args: tuple[Any, ...], outputs: Outputs) -> None:
+    *ctx.options, ctx.summed = args[5:8]
+    ctx.mark_non_differentiable(*(grad for grad in outputs[1:] if grad is not None))
+    ctx.save_for_backward(*args[:5], *outputs[1:])
+
+
+def _gradients(ctx: Any, grad_loss: Tensor, *_: None) -> Outputs:
+    saved = ctx.saved_tensors
+    operands, rest, grads = saved[:3], (*saved[3:5], *ctx.options), saved[5:]
+    if backward_needs_torch(grad_loss):
+        return torch_gradients(
+            lambda *inputs: (_composed(*inputs, *rest, ctx.summed),),  # type: ignore[call-arg]
+            operands,
+            (grad_loss,),
+        )
+    if ctx.summed:
+        return tuple(None if grad is None else grad * grad_loss for grad in grads)
+    return _rows(ctx.backend, grad_loss, *operands, *rest, *wanted(ctx)[:3])[1:]
+
+
+_forward = differentiable_operator(_linear_cross_entropy_forward, _save, _gradients)
+_rows = operator(_linear_cross_entropy_rows)

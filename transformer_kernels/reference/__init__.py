@@ -1,0 +1,28 @@
+"""The specification: every op in NumPy, computed in the inputs' dtype (float64 in the tests).
+
+A `*_backward` takes the upstream gradients and then its forward's arguments.
+"""
+
+from .attention import attention, attention_backward, band, decode_attention
+from .cross_entropy import cross_entropy, cross_entropy_backward
+from .dropout import attention_dropout_factors, dropout_factors
+from .layer_norm import layer_norm, layer_norm_backward
+from .linear import linear, linear_backward
+from .softmax import softmax, softmax_backward
+
+__all__ = [
+    "attention",
+    "attention_backward",
+    "attention_dropout_factors",
+    "band",
+    "cross_entropy",
+    "cross_entropy_backward",
+    "decode_attention",
+    "dropout_factors",
+    "layer_norm",
+    "layer_norm_backward",
+    "linear",
+    "linear_backward",
+    "softmax",
+    "softmax_backward",
+]

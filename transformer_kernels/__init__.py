@@ -1,6 +1,8 @@
 """Fused Transformer kernels for PyTorch, on GPU (Triton) and CPU (C++)."""
 
+from . import nn
 from .errors import ArgumentError, BackendError
+from .integrations.accelerate import accelerate
 from .ops import (
     add_layer_norm,
     cross_entropy,
@@ -20,12 +22,14 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "BackendError",
+    "accelerate",
     "add_layer_norm",
     "cross_entropy",
     "decode_attention",
     "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "nn",
     "rms_norm",
     "scaled_dot_product_attention",
     "softmax",

@@ -28,12 +28,6 @@ struct KeyGradients {
   OwnedPanel keys, values;
 };
 
-void add(float* to, const float* from, int64_t count) {
-  for_each_vec(count, [&](int64_t i, auto part) TK_LAMBDA {
-    store(to + i, load(to + i, part) + load(from + i, part), part);
-  });
-}
-
 template <bool Pairs>
 class Backward {
  public:

@@ -93,13 +93,18 @@ class Forward {
       top = max(top, other_top);
       const Vec base = finite_or_zero(top), factor = exp(old_top - base);
       const auto hash = Drops ? block.dropout_rows(dropout, call_.query, i) : Dropout::Rows{};
-      Vec total{};
-      _Pragma("GCC unroll 2") for (int64_t key = 0; key < tile.keys; ++key) {
+      const auto power_of = [&](int64_t key) TK_LAMBDA {
         float* at = scores.row(key) + i;
         const Vec power = exp(load(at) - base);
-        total += power;
         store(at, Drops ? zero_unless(dropout.keeps(hash, tile.begin + key), power) : power);
+        return power;
+      };
+      Vec total{};
+      int64_t key = 0;
+      for (; key + 4 <= tile.keys; key += 4) {
+        total += (power_of(key) + power_of(key + 1)) + (power_of(key + 2) + power_of(key + 3));
       }
+      for (; key < tile.keys; ++key) total += power_of(key);
       store(top_ + i, top);
       store(total_ + i, load(total_ + i) * factor + total);
       store(factors_ + i, factor);

@@ -31,7 +31,10 @@ using CrossEntropy = void(int threads, Out losses, Out grad_logits, In logits, I
                           In class_weight, In grad_losses, float label_smoothing,
                           int64_t ignore_index);
 
-#define TK_CPU_KERNELS(X)                    \
+using Project = void(int threads, Out out, In input, In weight, In bias);
+
+#define TK_CPU_KERNELS(X) \
+  X(Project, project) \
   X(SoftmaxForward, softmax_forward)         \
   X(SoftmaxBackward, softmax_backward)       \
   X(LayerNormForward, layer_norm_forward)    \

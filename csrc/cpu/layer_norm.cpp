@@ -36,20 +36,17 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
             x = sum;
           }
 
-          // Summing offsets from a near value keeps the low bits that a large mean would round
-          // away.
-          const float pivot = x[0];
           const Prefetch next_input = inputs.after(row), next_residual = residuals.after(row);
-          const float mean =
-              rms ? 0 : pivot + per_element * row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
-                                  return load(x + i, part) - pivot;
-                                });
-          const float squares = row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
-            next_input(i);
-            const Vec centred = load(x + i, part) - mean;
-            return centred * centred;
-          });
-          const float inverse = 1 / std::sqrt(squares * per_element + eps);
+      const auto element = [&](int64_t i, auto part) TK_LAMBDA { return load(x + i, part); };
+      const float rough_mean = rms ? 0 : per_element * row_sum(width, element);
+      const auto [rest, squares] = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
+        next_input(i);
+        const Vec centred = load(x + i, part) - rough_mean;
+        return TwoVecs{centred, centred * centred};
+      });
+      // This restores the low bits that summing around a large mean rounds away.
+      const float mean = rms ? 0 : rough_mean + rest * per_element;
+      const float inverse = 1 / std::sqrt(squares * per_element + eps);
           if (stats) stats.as<float>()[2 * row] = mean, stats.as<float>()[2 * row + 1] = inverse;
 
           float* y = outs.begin_write(row);
@@ -82,18 +79,16 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
           const float *dy = grad_outs.read(row), *x = totals.read(row);
           const float mean = stats.as<float>()[2 * row], inverse = stats.as<float>()[2 * row + 1];
           const Prefetch next_dy = grad_outs.after(row), next_x = totals.after(row);
-          const float along_normal =
-              per_element * row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
-                const Vec weighted = load(dy + i, part) * ((load(x + i, part) - mean) * inverse);
-                store(grad_gain + i, load(grad_gain + i) + weighted);
-                return weighted * load(gain + i, part);
-              });
-          float along_ones = per_element * row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
-                               next_dy(i);
-                               store(grad_shift + i, load(grad_shift + i) + load(dy + i, part));
-                               return load(dy + i, part) * load(gain + i, part);
-                             });
-          if (rms) along_ones = 0;
+          const auto sums = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
+        next_dy(i);
+        const Vec grad = load(dy + i, part), scale = load(gain + i, part);
+        const Vec weighted = grad * ((load(x + i, part) - mean) * inverse);
+        store(grad_gain + i, load(grad_gain + i) + weighted);
+        store(grad_shift + i, load(grad_shift + i) + grad);
+        return TwoVecs{weighted * scale, grad * scale};
+      });
+      const float along_normal = sums.first * per_element;
+      const float along_ones = rms ? 0 : sums.second * per_element;
 
           const float* extra = grad_totals.read(row);
           float *dx = grad_inputs.begin_write(row), *dskip = grad_residuals.begin_write(row);

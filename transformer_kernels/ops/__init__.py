@@ -3,6 +3,7 @@
 from .attention import scaled_dot_product_attention, varlen_attention
 from .cross_entropy import cross_entropy
 from .decode_attention import decode_attention
+from .dropout import dropout
 from .layer_norm import add_layer_norm, layer_norm, rms_norm
 from .linear import linear
 from .linear_cross_entropy import linear_cross_entropy
@@ -13,6 +14,7 @@ __all__ = [
     "add_layer_norm",
     "cross_entropy",
     "decode_attention",
+    "dropout",
     "layer_norm",
     "linear",
     "linear_cross_entropy",

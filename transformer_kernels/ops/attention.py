@@ -11,7 +11,7 @@ from ..backends.interface import MAX_HEAD_SIZE, UNBOUNDED, Attention
 from ..errors import ArgumentError
 from . import autocast, checks, routing
 from .attention_operator import run_attention
-from .dropout import draw_seed
+from .seed import draw_seed
 
 Window = tuple[int | None, int | None]
 

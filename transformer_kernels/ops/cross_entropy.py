@@ -61,7 +61,7 @@ def cross_entropy(
     else:
         loss = losses.sum()
         if reduction == "mean":
-            loss = loss / total_weight(target, options[0], ignore_index)
+            loss = mean_loss(loss, target, options[0], ignore_index)
     return loss.to(autocast.result_dtype("nll_loss", input, input.dtype))
 
 
@@ -103,12 +103,13 @@ def loss_obstacle(target: Tensor, weight: Tensor | None, classes: int) -> str | 
     return None if target.dtype == torch.uint8 else routing.tensor_obstacle(target)
 
 
-def total_weight(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
-    """The denominator of the mean. The clamp leaves reporting a wrong target to the kernel."""
-    counted = target != ignore_index
-    if weight is None:
-        return counted.sum()
-    return (weight[target.clamp(0, weight.size(0) - 1)] * counted).sum()
+def mean_loss(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """As in torch, a mean over no targets is NaN and yet has zero gradients."""
+    mass = target != ignore_index
+    if weight is not None:  # the clamp leaves reporting a wrong target to the kernel
+        mass = weight[target.clamp(0, weight.size(0) - 1)] * mass
+    mass = mass.sum()
+    return torch.where(mass == 0, 0.0, total) / mass
 
 
 def _cross_entropy_forward(

@@ -11,7 +11,7 @@ from ..backends import kernels
 from ..backends import torch as composed
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
-from .dropout import draw_seed
+from .seed import draw_seed
 from .registration import (
     Outputs,
     backward_needs_torch,

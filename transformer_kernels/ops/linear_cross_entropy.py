@@ -16,7 +16,7 @@ from .cross_entropy import (
     checked_target,
     cross_entropy,
     loss_obstacle,
-    total_weight,
+    mean_loss,
 )
 from .linear import checked_operands, linear
 from .registration import (
@@ -79,7 +79,7 @@ def linear_cross_entropy(
         training = needs_grad(rows, matrix, bias)
         loss = _forward(backend, training, rows, matrix, bias, target, *options, summed, *wants)[0]
     if reduction == "mean":
-        loss = loss / total_weight(target, options[0], ignore_index)
+        loss = mean_loss(loss, target, options[0], ignore_index)
     loss = loss.to(autocast.result_dtype("nll_loss", input, input.dtype))
     return loss if summed else loss.view(shape)
 

@@ -1,0 +1,295 @@
+// One new token against a cache. Reading the cache is the whole cost, so tensor cores are not used.
+//
+// A block owns one split of one key head's positions, for up to four of the query heads that share
+// it. Within the block a team of lanes owns every n-th key, each lane eight of its elements, and
+// keeps its own online softmax. Teams meet only once, at the end.
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cassert>
+#include <cmath>
+
+#include "decode_attention.h"
+
+namespace tk::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kPerLane = 8;   // 16 bytes of a 16-bit type; a warp then covers a head of 256
+constexpr int kInFlight = 4;  // keys that a team loads before it uses the first
+constexpr float kLog2E = 1.44269504f;
+
+struct Strided {
+  void* data;
+  int64_t by_row, by_head, by_position;
+
+  template <class T>
+  __device__ T* at(int64_t row, int64_t head, int64_t position = 0) const {
+    return static_cast<T*>(data) + row * by_row + head * by_head + position * by_position;
+  }
+};
+
+struct Problem {
+  Strided out, query, key_cache, value_cache, key, value;
+  Strided cache_index;  // by sequence and, in `by_head`, by position
+  const int32_t* lengths;
+  float* partials;
+  int rows, capacity, kv_heads, group, dim, value_dim, splits, team_size;
+  float scale;
+};
+
+template <class T>
+struct alignas(16) Piece {
+  T elements[kPerLane];
+};
+
+// Zeros past `dim`. Wide needs every row to start on 16 bytes and `dim` to be whole pieces.
+template <bool Wide, class T>
+__device__ Piece<T> load_piece(const T* row, int first, int dim) {
+  Piece<T> piece = {};
+  if constexpr (Wide) {
+    if (first < dim) piece = *reinterpret_cast<const Piece<T>*>(row + first);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (first + i < dim) piece.elements[i] = row[first + i];
+    }
+  }
+  return piece;
+}
+
+__device__ float finite_or_zero(float top) { return top == -INFINITY ? 0.0f : top; }
+
+// An online softmax in powers of two, for one element of the output.
+struct Running {
+  float top = -INFINITY, total = 0, sum = 0;
+
+  __device__ void merge(float other_top, float other_total, float other_sum) {
+    const float new_top = fmaxf(top, other_top), base = finite_or_zero(new_top);
+    const float mine = exp2f(top - base), theirs = exp2f(other_top - base);
+    top = new_top, total = total * mine + other_total * theirs,
+    sum = sum * mine + other_sum * theirs;
+  }
+  __device__ float result() const { return total == 0 ? 0.0f : sum / total; }
+};
+
+// -1 for an index outside the cache, so that nothing is touched there.
+__device__ int cache_row(const Problem& p, int sequence, int position) {
+  if (!p.cache_index.data) return sequence;
+  const int row = *p.cache_index.at<int32_t>(sequence, position);
+  return row >= 0 && row < p.rows ? row : -1;
+}
+
+template <class T>
+__device__ void append(const Problem& p, int sequence, int kv_head, int position) {
+  const int row = cache_row(p, sequence, position);
+  if (row < 0) return;
+  for (int i = threadIdx.x; i < p.dim; i += kThreads) {
+    p.key_cache.at<T>(row, kv_head, position)[i] = p.key.at<T>(sequence, kv_head)[i];
+  }
+  for (int i = threadIdx.x; i < p.value_dim; i += kThreads) {
+    p.value_cache.at<T>(row, kv_head, position)[i] = p.value.at<T>(sequence, kv_head)[i];
+  }
+}
+
+template <class T, int Heads, bool Wide>
+__global__ void __launch_bounds__(kThreads) decode_kernel(const Problem p) {
+  const int chunks = p.group / Heads, line = blockIdx.x / chunks;
+  const int split = line % p.splits, kv_head = line / p.splits % p.kv_heads;
+  const int sequence = line / p.splits / p.kv_heads;
+  const int first_head = kv_head * p.group + blockIdx.x % chunks * Heads;
+  const int teams = kThreads / p.team_size, team = threadIdx.x / p.team_size;
+  const int first = threadIdx.x % p.team_size * kPerLane;
+
+  const int held = p.lengths[sequence], appended = p.key.data != nullptr;
+  const bool lengths_fit_the_cache = held >= 0 && held <= p.capacity - appended;
+  assert(lengths_fit_the_cache);
+  const int length = lengths_fit_the_cache ? held + appended : 0;
+  const int share = (length + p.splits - 1) / p.splits;
+  const int begin = split * share, end = min(begin + share, length);
+  if (appended && begin < end && end == length) {  // the split that reads the new token writes it
+    append<T>(p, sequence, kv_head, held);
+    __syncthreads();
+  }
+
+  float query[Heads][kPerLane], sums[Heads][kPerLane] = {}, top[Heads], total[Heads] = {};
+#pragma unroll
+  for (int h = 0; h < Heads; ++h) {
+    const Piece<T> piece = load_piece<false>(p.query.at<T>(sequence, first_head + h), first, p.dim);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) query[h][i] = float(piece.elements[i]);
+    top[h] = -INFINITY;
+  }
+
+  bool cache_index_names_rows_of_the_cache = true;
+  // Every thread takes every trip, because the shuffles need the whole warp.
+  for (int start = begin; start < end; start += teams * kInFlight) {
+    Piece<T> keys[kInFlight] = {}, values[kInFlight] = {};
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      const int position = start + k * teams + team;
+      const int row = position < end ? cache_row(p, sequence, position) : -1;
+      cache_index_names_rows_of_the_cache &= position >= end || row >= 0;
+      if (row < 0) continue;
+      keys[k] = load_piece<Wide>(p.key_cache.at<T>(row, kv_head, position), first, p.dim);
+      values[k] = load_piece<Wide>(p.value_cache.at<T>(row, kv_head, position), first, p.value_dim);
+    }
+#pragma unroll
+    for (int h = 0; h < Heads; ++h) {
+      float scores[kInFlight] = {}, new_top = top[h];
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) scores[k] += query[h][i] * float(keys[k].elements[i]);
+      }
+      for (int distance = p.team_size / 2; distance > 0; distance /= 2) {
+#pragma unroll
+        for (int k = 0; k < kInFlight; ++k) scores[k] += __shfl_xor_sync(~0u, scores[k], distance);
+      }
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        scores[k] = start + k * teams + team < end ? scores[k] * (p.scale * kLog2E) : -INFINITY;
+        new_top = fmaxf(new_top, scores[k]);
+      }
+      const float base = finite_or_zero(new_top), factor = exp2f(top[h] - base);
+      top[h] = new_top, total[h] *= factor;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) sums[h][i] *= factor;
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        const float weight = exp2f(scores[k] - base);
+        total[h] += weight;
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) sums[h][i] += weight * float(values[k].elements[i]);
+      }
+    }
+  }
+  assert(cache_index_names_rows_of_the_cache);
+
+  __shared__ float all_sums[Heads][kThreads * kPerLane], all_tops[Heads][kThreads],
+      all_totals[Heads][kThreads];
+#pragma unroll
+  for (int h = 0; h < Heads; ++h) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) all_sums[h][threadIdx.x * kPerLane + i] = sums[h][i];
+    if (first == 0) all_tops[h][team] = top[h], all_totals[h][team] = total[h];
+  }
+  __syncthreads();
+  for (int index = threadIdx.x; index < Heads * p.value_dim; index += kThreads) {
+    const int h = index / p.value_dim, i = index % p.value_dim;
+    Running merged;
+    for (int t = 0; t < teams; ++t) {
+      merged.merge(all_tops[h][t], all_totals[h][t], all_sums[h][t * p.team_size * kPerLane + i]);
+    }
+    if (!p.partials) {
+      p.out.at<T>(sequence, first_head + h)[i] = T(merged.result());
+      continue;
+    }
+    const int64_t head = int64_t{sequence} * p.kv_heads * p.group + first_head + h;
+    float* partial = p.partials + (head * p.splits + split) * (p.value_dim + 2);
+    partial[i] = merged.sum;
+    if (i == 0) partial[p.value_dim] = merged.top, partial[p.value_dim + 1] = merged.total;
+  }
+}
+
+// A block merges the splits of one head.
+template <class T>
+__global__ void __launch_bounds__(kThreads) merge_kernel(const Problem p) {
+  const int stride = p.value_dim + 2;
+  const float* partials = p.partials + int64_t{blockIdx.x} * p.splits * stride;
+  for (int i = threadIdx.x; i < p.value_dim; i += kThreads) {
+    Running merged;
+    for (const float* part = partials; part < partials + p.splits * stride; part += stride) {
+      merged.merge(part[p.value_dim], part[p.value_dim + 1], part[i]);
+    }
+    static_cast<T*>(p.out.data)[int64_t{blockIdx.x} * p.value_dim + i] = T(merged.result());
+  }
+}
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA error in decode_attention: ") +
+                           cudaGetErrorString(status));
+}
+
+// Runs `body` with `device` current, and restores the caller's.
+template <class Body>
+void on_device(int device, Body body) {
+  int previous;
+  check(cudaGetDevice(&previous));
+  if (previous != device) check(cudaSetDevice(device));
+  const cudaError_t status = body();
+  if (previous != device) check(cudaSetDevice(previous));
+  check(status);
+}
+
+Strided strided(const Tensor& tensor) {
+  if (!tensor) return {};
+  return {tensor.data, tensor.stride(0), tensor.stride(1), tensor.ndim == 4 ? tensor.stride(2) : 0};
+}
+
+bool allows_wide_loads(const Tensor& cache) {
+  const int64_t strides = cache.stride(0) | cache.stride(1) | cache.stride(2);
+  const uintptr_t bytes =
+      reinterpret_cast<uintptr_t>(cache.data) | strides * item_size(cache.dtype);
+  return bytes % 16 == 0 && cache.size(3) % kPerLane == 0;
+}
+
+template <class T>
+cudaError_t launch(const Problem& p, int64_t batch, bool wide, cudaStream_t stream) {
+  const int heads = !wide ? 1 : p.group % 4 == 0 ? 4 : p.group % 2 == 0 ? 2 : 1;
+  const auto kernel = !wide        ? decode_kernel<T, 1, false>
+                      : heads == 4 ? decode_kernel<T, 4, true>
+                      : heads == 2 ? decode_kernel<T, 2, true>
+                                   : decode_kernel<T, 1, true>;
+  const int64_t all_heads = batch * p.kv_heads * p.group;
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(all_heads / heads * p.splits);
+  config.blockDim = dim3(kThreads);
+  config.stream = stream;
+  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, p);
+  if (status != cudaSuccess || !p.partials) return status;
+  config.gridDim = dim3(all_heads);
+  return cudaLaunchKernelEx(&config, merge_kernel<T>, p);
+}
+
+}  // namespace
+
+void decode_attention(const Tensor& out, const Tensor& partials, const Decode& call, void* stream) {
+  Problem p = {
+      strided(out),      strided(call.query), strided(call.key_cache),  strided(call.value_cache),
+      strided(call.key), strided(call.value), strided(call.cache_index)};
+  p.lengths = call.lengths.as<int32_t>();
+  p.partials = partials.as<float>();
+  p.rows = call.key_cache.size(0);
+  p.kv_heads = call.key_cache.size(1);
+  p.capacity = call.key_cache.size(2);
+  p.group = out.size(1) / p.kv_heads;
+  p.dim = call.query.size(2);
+  p.value_dim = out.size(2);
+  p.splits = partials ? partials.size(2) : 1;
+  p.scale = call.scale;
+  for (p.team_size = 1; p.team_size * kPerLane < p.dim || p.team_size * kPerLane < p.value_dim;) {
+    p.team_size *= 2;
+  }
+  const bool wide = allows_wide_loads(call.key_cache) && allows_wide_loads(call.value_cache);
+  const auto run = out.dtype == DType::kFloat32    ? launch<float>
+                   : out.dtype == DType::kBFloat16 ? launch<__nv_bfloat16>
+                                                   : launch<__half>;
+  on_device(out.device,
+            [&] { return run(p, out.size(0), wide, static_cast<cudaStream_t>(stream)); });
+}
+
+std::string why_no_decode(int device) {
+  try {
+    cudaFuncAttributes attributes;
+    on_device(device, [&] { return cudaFuncGetAttributes(&attributes, merge_kernel<float>); });
+    return "";
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace tk::cuda

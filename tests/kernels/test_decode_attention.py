@@ -1,0 +1,97 @@
+import math
+
+import pytest
+import torch
+
+import transformer_kernels as tk
+from transformer_kernels import reference
+
+from ..support.accuracy import array, assert_accurate
+
+
+def check(dtype, lengths, heads=2, kv=2, dim=64, value_dim=64, capacity=80, index=None, skip=0):
+    batch, lengths = len(lengths), torch.tensor(lengths, dtype=torch.int32)
+    query = torch.randn(batch, heads, dim, dtype=dtype)
+    caches = [
+        torch.randn(batch + 1, kv, capacity, d + skip, dtype=dtype)[..., skip:]
+        for d in (dim, value_dim)
+    ]
+    tokens = [torch.randn(batch, kv, d, dtype=dtype) for d in (dim, value_dim)]
+    sequences = torch.arange(batch)
+    rows = (sequences if index is None else index).view(batch, -1).expand(batch, capacity)
+    expected = [cache.clone() for cache in caches]
+    for cache, token in zip(expected, tokens, strict=True):
+        cache[rows[sequences, lengths], :, lengths] = token
+
+    out = tk.decode_attention(
+        query, *caches, lengths, key=tokens[0], value=tokens[1], cache_index=index
+    )
+
+    assert all(map(torch.equal, caches, expected))
+    exact = reference.decode_attention(
+        *map(array, (query, *expected, lengths + 1)), dim**-0.5, array(rows)
+    )
+    positions = torch.arange(capacity)
+    key, value = (
+        c[rows, :, positions].transpose(1, 2).repeat_interleave(heads // kv, 1) for c in expected
+    )
+    scores = query[:, :, None] @ key.mT * dim**-0.5
+    weights = scores.masked_fill(positions > lengths.view(-1, 1, 1, 1), -math.inf).softmax(-1)
+    assert_accurate(out, (weights @ value)[:, :, 0], exact)
+    assert torch.equal(tk.decode_attention(query, *caches, lengths + 1, cache_index=index), out)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(64, 64), (16, 16), (7, 100), (256, 72)])
+def test_head_sizes(backend, dtype, dim, value_dim):
+    check(dtype, [0, 79, 33], dim=dim, value_dim=value_dim)
+
+
+@pytest.mark.parametrize(("heads", "kv"), [(4, 2), (3, 1), (8, 1), (20, 1)])
+def test_grouped_heads(backend, heads, kv):
+    check(torch.float16, [70, 5], heads, kv)
+
+
+@pytest.mark.parametrize("length", [0, 2, 700, 1099])
+def test_a_long_cache_is_split(backend, dtype, length):
+    check(dtype, [length], heads=2, kv=1, capacity=1100)
+
+
+def test_beams_share_their_history(backend):
+    index = torch.randint(5, (4, 80))
+    index[:, 50] = torch.arange(4)
+    check(torch.float32, [50] * 4, index=index)
+
+
+def test_sequences_keep_their_rows_when_others_leave(backend):
+    check(torch.float32, [9, 30], index=torch.tensor([2, 0]))
+
+
+def test_a_cache_that_starts_off_alignment(backend, dtype):
+    check(dtype, [9, 30], skip=1)
+
+
+def test_unused_positions_are_never_read(backend):
+    cache = torch.full((2, 1, 40, 8), math.nan)
+    cache[1, :, :3] = 2.0
+    out = tk.decode_attention(torch.randn(2, 1, 8), cache, cache, torch.tensor([0, 3]))
+    torch.testing.assert_close(out, torch.tensor([0.0, 2.0]).view(2, 1, 1).expand(2, 1, 8))
+
+
+@pytest.mark.parametrize(
+    ("length", "row", "message"),
+    [
+        (4, 0, "lengths"),
+        (-1, 0, "lengths"),
+        (2**40, 0, "lengths"),
+        (2, 1, "cache_index"),
+        (2, -1, "cache_index"),
+    ],
+)
+def test_places_outside_the_cache_are_refused(backend, length, row, message):
+    token, cache = torch.ones(1, 1, 8), torch.zeros(1, 1, 4, 8)
+    if token.is_cuda:
+        pytest.skip("a device-side assertion ends the process's use of the GPU")
+    lengths, index = torch.tensor([length]), torch.tensor([row])
+    with pytest.raises(Exception, match=message):
+        tk.decode_attention(token, cache, cache, lengths, key=token, value=token, cache_index=index)
+    assert cache.eq(0).all()

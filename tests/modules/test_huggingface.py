@@ -1,0 +1,90 @@
+"""Small random models by default; TK_PRETRAINED=1 downloads and checks the real ones."""
+
+import copy
+import os
+
+import pytest
+import torch
+
+import transformer_kernels as tk
+
+transformers = pytest.importorskip("transformers")
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+DECODER = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
+# name: (auto class, pretrained model, options of the small one)
+MODELS = {
+    "bert": ("AutoModel", "google-bert/bert-base-uncased", {"intermediate_size": 64}),
+    "vit": ("AutoModel", "google/vit-base-patch16-224", {"image_size": 32}),
+    "gpt2": ("AutoModelForCausalLM", "openai-community/gpt2", {}),
+    "llama": ("AutoModelForCausalLM", None, {"num_key_value_heads": 2, "intermediate_size": 64}),
+    "t5": ("AutoModelForSeq2SeqLM", "google-t5/t5-small", {"decoder_start_token_id": 0, "num_decoder_layers": 2}),
+    "bart": ("AutoModelForSeq2SeqLM", "facebook/bart-large-cnn", DECODER),
+}
+
+
+def load(name):
+    auto, pretrained, options = MODELS[name]
+    if pretrained and os.environ.get("TK_PRETRAINED") == "1":
+        return getattr(transformers, auto).from_pretrained(pretrained).eval()
+    config = transformers.AutoConfig.for_model(name, vocab_size=99, **options)
+    config.update(SMALL | {"head_dim": 8} if name == "llama" else SMALL)
+    return getattr(transformers, auto).from_config(config).eval()
+
+
+def inputs_for(model, padded):
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": torch.randn(2, 3, *[model.config.image_size] * 2)}
+    mask = torch.ones(2, 11, dtype=torch.int64)
+    is_decoder = model.can_generate() and not model.config.is_encoder_decoder
+    if padded:
+        mask[1, slice(4) if is_decoder else slice(7, None)] = 0
+    return {"input_ids": torch.randint(5, 99, (2, 11)), "attention_mask": mask}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_outputs_gradients_and_generation(name):
+    theirs = load(name)
+    ours = tk.accelerate(copy.deepcopy(theirs))
+    assert ours.config._attn_implementation == "transformer_kernels"
+    assert theirs.config._attn_implementation == "sdpa"
+    for padded in (False, True):
+        inputs = inputs_for(theirs, padded)
+        extra = (
+            {"decoder_input_ids": inputs["input_ids"][:, :6]}
+            if theirs.config.is_encoder_decoder
+            else {}
+        )
+        outputs = [model(**inputs, **extra)[0] for model in (ours, theirs)]
+        upstream = torch.randn_like(outputs[0])
+        grads = []
+        for model, out in zip((ours, theirs), outputs, strict=True):
+            parts = torch.autograd.grad(out, list(model.parameters()), upstream, allow_unused=True)
+            grads.append(torch.cat([part.flatten() for part in parts if part is not None]))
+        for found, expected in (outputs, grads):
+            assert (found - expected).norm() < 1e-4 * expected.norm()
+        if theirs.can_generate():
+            for beams in (1, 3):
+                options = {
+                    "max_new_tokens": 6,
+                    "min_length": 0,
+                    "num_beams": beams,
+                    "pad_token_id": 0,
+                }
+                assert torch.equal(*(m.generate(**inputs, **options) for m in (ours, theirs)))
+
+
+def test_attention_weights_are_returned():
+    theirs = load("bert")
+    theirs.set_attn_implementation("eager")
+    ours, inputs = tk.accelerate(copy.deepcopy(theirs)), inputs_for(theirs, padded=True)
+    found, expected = (m(**inputs, output_attentions=True).attentions for m in (ours, theirs))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_model_that_caps_its_scores_is_left(capsys):
+    config = transformers.AutoConfig.for_model(
+        "gemma2", vocab_size=99, intermediate_size=8, **SMALL
+    )
+    tk.accelerate(torch.nn.Sequential(transformers.AutoModel.from_config(config)), verbose=True)
+    assert "caps its scores" in capsys.readouterr().err

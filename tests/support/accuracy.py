@@ -1,0 +1,61 @@
+"""The accuracy rule: against float64, at most twice plain torch's error, plus one rounding."""
+
+import numpy as np
+import torch
+
+SEED = 1234
+
+
+def array(tensor):
+    if not isinstance(tensor, torch.Tensor):
+        return tensor
+    tensor = tensor.detach().cpu()
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+
+
+def tensor(values, dtype):
+    return torch.as_tensor(np.ascontiguousarray(values)).to(dtype)
+
+
+def dropout_seed():
+    """The seed that the first op after `torch.manual_seed(SEED)` draws."""
+    torch.manual_seed(SEED)
+    return torch.randint(2**63 - 1, ()).item()
+
+
+def assert_accurate(ours, plain, exact, name="result", magnitude=0.0):
+    """`magnitude` is the size of the terms that a result is the difference of, if they cancel."""
+    assert ours.shape == exact.shape, name
+    assert ours.dtype == plain.dtype, name
+    if exact.size == 0:
+        return
+    error, plain_error = (np.abs(array(t) - exact) for t in (ours, plain))
+    limits = torch.finfo(ours.dtype)
+    rounding = limits.eps * max(np.abs(exact).max(), magnitude, limits.tiny)
+    allowed = 2 * plain_error.max() + rounding
+    assert error.max() <= allowed, f"{name}: error {error.max():.3g}, allowed {allowed:.3g}"
+
+
+def run(function, inputs, upstream):
+    """The outputs, and then the gradient of each input that is a float tensor."""
+    leaves = [
+        t.detach().requires_grad_() if t is not None and t.is_floating_point() else t
+        for t in inputs
+    ]
+    before = [None if t is None else t.clone() for t in inputs]
+    torch.manual_seed(SEED)
+    outputs = function(*leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    sources = [t for t in leaves if t is not None and t.requires_grad]
+    grads = torch.autograd.grad(outputs, sources, upstream)
+    for now, then in zip(inputs, before, strict=True):
+        torch.testing.assert_close(now, then, rtol=0, atol=0, equal_nan=True, msg="input changed")
+    return [*outputs, *grads]
+
+
+def assert_all_accurate(ours, plain, exact, inputs, upstream, grad_magnitude=0.0):
+    """`exact` names the float64 outputs and gradients, in the order that `run` gives them."""
+    results = zip(run(ours, inputs, upstream), run(plain, inputs, upstream), exact, strict=True)
+    for our_result, plain_result, name in results:
+        magnitude = grad_magnitude if name.startswith("grad") else 0.0
+        assert_accurate(our_result, plain_result, np.asarray(exact[name]), name, magnitude)

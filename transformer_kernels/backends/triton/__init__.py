@@ -1,0 +1,22 @@
+"""The Triton kernels, as `interface.Kernels`."""
+
+from .activation import activation_backward, activation_forward
+from .attention_backward import attention_backward
+from .attention_forward import attention_forward
+from .cross_entropy import cross_entropy
+from .decode_attention import decode_attention
+from .layer_norm import layer_norm_backward, layer_norm_forward
+from .softmax import softmax_backward, softmax_forward
+
+__all__ = [
+    "activation_backward",
+    "activation_forward",
+    "attention_backward",
+    "attention_forward",
+    "cross_entropy",
+    "decode_attention",
+    "layer_norm_backward",
+    "layer_norm_forward",
+    "softmax_backward",
+    "softmax_forward",
+]

@@ -1,0 +1,1 @@
+"""Ways into models that were not written for this library."""

@@ -103,6 +103,11 @@ PYBIND11_MODULE(_C, module) {
 
 #define TK_BIND(Type, name) bind(module, #name, &CpuKernels::name);
   TK_CPU_KERNELS(TK_BIND)
+#ifdef __x86_64__
+  module.attr("is_amd") = bool(__builtin_cpu_is("amd"));
+#else
+  module.attr("is_amd") = false;
+#endif
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return active->name; });
   module.def("use_instruction_set", use_instruction_set);

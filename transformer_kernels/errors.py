@@ -7,3 +7,7 @@ class ArgumentError(ValueError, RuntimeError):
 
 class BackendError(RuntimeError):
     """A call cannot run on the back end that `use_backend` asked for."""
+
+
+class InputError(ValueError):
+    """A file or checkpoint that cannot be used. The message names it and the cause, on one line."""

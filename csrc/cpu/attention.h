@@ -16,7 +16,7 @@ namespace tk::TK_ISA {
 
 constexpr int kBlockVecs = kLanes == 16 ? kTileVecs : 2 * kTileVecs;
 constexpr int kQueryBlock = kBlockVecs * kLanes;
-constexpr int kKeyTile = 64;  // with a block's queries, a tile's scores and operands fit L1
+constexpr int kKeyTile = 128;  // a tile's scores then fit L1
 
 // One entry of a dense batch, or one stretch of a packed one.
 struct Sequence {
@@ -84,6 +84,10 @@ void for_each_block(const Attention& call, const Sequence& sequence, int64_t kv_
 // How a call divides among threads. A unit is one key head of one sequence.
 struct Workload {
   Workload(int available_threads, const Attention& call);
+
+  // Queues the rows that the thread which now runs `unit` will most likely want next.
+  void look_past(int64_t unit, Lookahead& ahead, std::initializer_list<const Tensor*> by_key,
+                 std::initializer_list<const Tensor*> by_query) const;
 
   std::vector<Sequence> sequences;
   int64_t kv_heads, units;

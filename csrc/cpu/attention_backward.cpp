@@ -63,6 +63,7 @@ class Backward {
     const int64_t visible = sequence.key_end - sequence.key_begin;
     read_visible(keys_, call_.key, sequence, kv_head);
     read_visible(values_, call_.value, sequence, kv_head);
+    work_.look_past(unit, ahead_, {&call_.key, &call_.value}, {&call_.query, &tensors_.grad_out, &tensors_.out, &tensors_.grad_query});
     keys_along_ = key_operands_[0].along_rows(keys_, visible, dim_);
     keys_down_ = key_operands_[1].down_rows(keys_, visible, dim_);
     values_along_ = value_operand_.along_rows(values_, visible, value_dim_);
@@ -92,10 +93,10 @@ class Backward {
     for (const KeyTile& tile : tiles) {
       const int64_t first = tile.begin - block.sequence.key_begin, keys = tile.keys;
       multiply<Pairs>(scores_, keys_along_.from_row(first).as_left(), queries_t, keys, vecs,
-                      depth(dim_), Update::assign(call_.scale));
+                      depth(dim_), Update::assign(call_.scale), ahead_);
       masking_.apply(scores_, block, tile);
       multiply<Pairs>(grad_scores_, values_along_.from_row(first).as_left(), grad_outs_t, keys,
-                      vecs, depth(value_dim_), Update::assign());
+                      vecs, depth(value_dim_), Update::assign(), ahead_);
       if (tensors_.grad_weights) {
         read_transposed(grad_weights_, block.tile(tensors_.grad_weights, tile.begin, keys));
         for (int64_t key = 0; key < keys; ++key) {
@@ -107,13 +108,13 @@ class Backward {
 
       multiply<Pairs>(grads.values.from_row(first),
                       tile_operand_.along_rows(scores_, keys, count).as_left(), grad_outs, keys,
-                      ceil_div(value_dim_, kLanes), depth(count), Update::add());
+                      ceil_div(value_dim_, kLanes), depth(count), Update::add(), ahead_);
       multiply<Pairs>(grads.keys.from_row(first),
                       tile_operand_.along_rows(grad_scores_, keys, count).as_left(), queries, keys,
-                      ceil_div(dim_, kLanes), depth(count), Update::add());
+                      ceil_div(dim_, kLanes), depth(count), Update::add(), ahead_);
       multiply<Pairs>(grad_queries_t_, keys_down_.from_row(depth(first)).transposed(),
                       tile_operand_.down_rows(grad_scores_, keys, lanes), dim_, vecs, depth(keys),
-                      &tile == &tiles.front() ? Update::assign() : Update::add());
+                      &tile == &tiles.front() ? Update::assign() : Update::add(), ahead_);
     }
     alignas(64) float scales[kQueryBlock];
     fill(scales, lanes, call_.scale);
@@ -170,6 +171,7 @@ class Backward {
   const int64_t dim_, value_dim_;
   const Dropout dropout_;
   Masking masking_;
+  Lookahead ahead_;
   OwnedPanel keys_, values_, queries_, grad_outs_;
   OwnedPanel queries_t_, grad_outs_t_, grad_queries_t_;  // transposed: the lanes are queries
   OwnedPanel scores_, grad_scores_, grad_weights_;

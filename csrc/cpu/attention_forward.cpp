@@ -35,6 +35,7 @@ class Forward {
     const int64_t visible = sequence.key_end - sequence.key_begin;
     read_visible(keys_, call_.key, sequence, kv_head);
     read_visible(values_, call_.value, sequence, kv_head);
+    work_.look_past(unit, ahead_, {&call_.key, &call_.value}, {&call_.query, &out_});
     const Panel keys = key_operand_.along_rows(keys_, visible, dim_);
     const Panel values = value_operand_.down_rows(values_, visible, value_dim_);
     for_each_block(call_, sequence, kv_head, task % work_.parts, work_.parts,
@@ -56,13 +57,13 @@ class Forward {
       const int64_t first = tile.begin - block.sequence.key_begin;
       const Panel scores = scores_.from_row(weights_ ? first : 0);
       multiply<Pairs>(scores, keys.from_row(first).as_left(), queries, tile.keys, vecs, depth(dim_),
-                      Update::assign(call_.scale));
+                      Update::assign(call_.scale), ahead_);
       masking_.apply(scores, block, tile);
       with_flag(bool(dropout_), [&](auto drops) { exponentiate<drops>(scores, block, tile); });
       if (weights_) convert(tile_tops_.row(index), top_, lanes);
       multiply<Pairs>(sums_, values.from_row(depth(first)).transposed(),
                       score_operand_.down_rows(scores, tile.keys, lanes), value_dim_, vecs,
-                      depth(tile.keys), index == 0 ? Update::assign() : Update::add(factors_));
+                      depth(tile.keys), index == 0 ? Update::assign() : Update::add(factors_), ahead_);
     }
 
     for (int64_t i = 0; i < lanes; i += kLanes) {
@@ -135,6 +136,7 @@ class Forward {
   const int64_t dim_, value_dim_;
   const Dropout dropout_;
   Masking masking_;
+  Lookahead ahead_;
   OwnedPanel keys_, values_, queries_, scores_, tile_tops_, sums_;
   Operand<Pairs> key_operand_, value_operand_, query_operand_, score_operand_;
   alignas(64) float top_[kQueryBlock], total_[kQueryBlock], factors_[kQueryBlock];

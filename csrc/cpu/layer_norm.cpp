@@ -1,12 +1,15 @@
-// A thread owns whole rows. The variance is taken around the mean in a second, cached pass, so a
-// large mean costs no accuracy.
+// A thread owns whole rows. Only the first pass over a row reads memory; the rest find it in cache.
 #include <cmath>
+#include <tuple>
 
 #include "dropout.h"
 #include "kernels.h"
 #include "rows.h"
 
 namespace tk::TK_ISA {
+
+// A wider row would push out of cache the row that is in use.
+constexpr int64_t kWidestPrefetched = 2048;
 
 void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In residual,
                         In weight, In bias, In seed, double dropout_p, float eps, bool rms) {
@@ -36,23 +39,25 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
             x = sum;
           }
 
-          const Prefetch next_input = inputs.after(row), next_residual = residuals.after(row);
-      const auto element = [&](int64_t i, auto part) TK_LAMBDA { return load(x + i, part); };
-      const float rough_mean = rms ? 0 : per_element * row_sum(width, element);
-      const auto [rest, squares] = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
-        next_input(i);
-        const Vec centred = load(x + i, part) - rough_mean;
-        return TwoVecs{centred, centred * centred};
-      });
-      // This restores the low bits that summing around a large mean rounds away.
-      const float mean = rms ? 0 : rough_mean + rest * per_element;
-      const float inverse = 1 / std::sqrt(squares * per_element + eps);
+          const auto moments_around = [&](float centre) TK_LAMBDA {
+        const auto [sum, squares] = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
+          const Vec offset = load(x + i, part) - centre;
+          return TwoVecs{offset, offset * offset};
+        });
+        const float shift = rms ? 0 : sum * per_element;
+        return std::pair(centre + shift, squares * per_element - shift * shift);
+      };
+      float mean, variance;
+      std::tie(mean, variance) = moments_around(0);
+      // Around zero, a mean that is not small beside the deviation cancels the variance's digits.
+      if (!(4 * mean * mean <= variance)) std::tie(mean, variance) = moments_around(mean);
+      const float inverse = 1 / std::sqrt(std::max(variance, 0.0f) + eps);
           if (stats) stats.as<float>()[2 * row] = mean, stats.as<float>()[2 * row + 1] = inverse;
 
           float* y = outs.begin_write(row);
-          const Prefetch next = residual ? next_residual : outs.after(row);
-          for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
-            next(i);
+          const Prefetch next_input = inputs.after(row), next_other = (residual ? residuals : outs).after(row);
+      for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+ if (width <= kWidestPrefetched) next_input(i), next_other(i);
             const Vec normal = (load(x + i, part) - mean) * inverse;
             store(y + i, normal * load(gain + i, part) + load(shift + i, part), part);
           });
@@ -80,7 +85,7 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
           const float mean = stats.as<float>()[2 * row], inverse = stats.as<float>()[2 * row + 1];
           const Prefetch next_dy = grad_outs.after(row), next_x = totals.after(row);
           const auto sums = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
-        next_dy(i);
+        if (width <= kWidestPrefetched) next_dy(i);
         const Vec grad = load(dy + i, part), scale = load(gain + i, part);
         const Vec weighted = grad * ((load(x + i, part) - mean) * inverse);
         store(grad_gain + i, load(grad_gain + i) + weighted);
@@ -95,7 +100,7 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
           with_flag(bool(dropout), [&](auto drops) TK_LAMBDA {
             const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
             for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
-              next_x(i);
+              if (width <= kWidestPrefetched) next_x(i);
               const Vec normal = (load(x + i, part) - mean) * inverse;
               Vec grad = load(dy + i, part) * load(gain + i, part) - along_ones;
               grad = (grad - normal * along_normal) * inverse;

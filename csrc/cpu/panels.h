@@ -12,6 +12,11 @@ struct Matrix {
   int64_t offset, stride, rows, columns;
 };
 
+inline void expect(Lookahead& ahead, const Matrix& matrix) {
+  const int64_t bytes = item_size(matrix.tensor.dtype);
+  ahead.add(matrix.tensor.as<char>() + matrix.offset * bytes, matrix.columns * bytes, matrix.stride * bytes, matrix.rows);
+}
+
 class OwnedPanel : public Panel {
  public:
   OwnedPanel(int64_t rows, int64_t columns) : buffer_(rows * padded(columns)) {

@@ -68,7 +68,7 @@ void split_evenly(int shares, int64_t count, Body body) {
 template <class MakeWorker>
 void share_tasks(int threads, int64_t tasks, MakeWorker make_worker) {
   std::atomic<int64_t> next{0};
-  const int64_t step = std::max<int64_t>(1, tasks / (16 * threads));
+  const int64_t step = std::max<int64_t>(1, tasks / (8 * threads));
   in_parallel(threads, [&](int) {
     auto worker = make_worker();
     for (int64_t first; (first = next.fetch_add(step, std::memory_order_relaxed)) < tasks;) {

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kOutputs = 48;  // weight rows a task: whole tiles, and whole cache lines of output
 constexpr int kPanelRows = kTileVecs * kLanes;
-constexpr int kDepth = 256;  // products summed in registers, which bounds the rounding error
+constexpr int kDepth = 96;  // of a panel at a time, which then stays in L1
 constexpr int kMostDotRows = 5;
 
 // Every one of Rows inputs against two weight rows, with the lanes along the depth.
@@ -69,22 +69,26 @@ void project_by_tiles(int threads, Out out, In input, In weight, const float* bi
     }
   });
   const bool is_staged = weight.dtype != DType::kFloat32;
-  share_tasks(threads, ceil_div(outputs, kOutputs), [&] {
-    return [&, sums = OwnedPanel(kOutputs, kPanelRows), staged = OwnedPanel(is_staged ? kOutputs : 0, depth)](int64_t task) {
+  split_evenly(threads, ceil_div(outputs, kOutputs), [&](int, int64_t begin, int64_t end) {
+    const OwnedPanel sums(kOutputs, kPanelRows), staged(is_staged ? kOutputs : 0, depth);
+    for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task * kOutputs, count = std::min<int64_t>(kOutputs, outputs - first);
       const Matrix mine{weight, first * weight.stride(0), weight.stride(0), count, depth};
       if (is_staged) read_rows(staged, mine);
+      Lookahead ahead;
+      const int64_t following = std::min<int64_t>(kOutputs, outputs - first - count);
+      expect(ahead, {weight, mine.offset + count * mine.stride, mine.stride, following, depth});
       const Panel weights = is_staged ? Panel(staged) : Panel{weight.as<float>() + mine.offset, mine.stride};
       for (int64_t panel = 0; panel < panels; ++panel) {
         const int64_t row = first_row(panel), these = first_row(panel + 1) - row;
         for (int64_t n = 0; n < count; ++n) fill(sums.row(n), kPanelRows, bias[first + n]);
         for (int64_t k = 0; k < depth; k += kDepth) {
           multiply<false>(sums, {weights.data + k, weights.stride, 1}, inputs.from_row(panel * depth + k), count,
-                          ceil_div(these, kLanes), std::min<int64_t>(kDepth, depth - k), Update::add());
+                          ceil_div(these, kLanes), std::min<int64_t>(kDepth, depth - k), Update::add(), ahead);
         }
         write_transposed({out, row * outputs + first, outputs, these, count}, sums, nullptr);
       }
-    };
+    }
   });
 }
 

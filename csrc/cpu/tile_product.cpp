@@ -48,14 +48,15 @@ TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, U
 template <bool Pairs, int Vecs, int Rows = tile_rows(Vecs)>
 __attribute__((noinline)) void multiply_strip(const Panel& out, const Left& left,
                                               const Panel& right, int64_t row, int64_t rows,
-                                              int64_t depth, const Update& update) {
+                                              int64_t depth, const Update& update, Lookahead& ahead) {
   for (; row + Rows <= rows; row += Rows) {
+    ahead.fetch(1 + depth * Rows / 16);  // as many bytes as the tile reads of `left`
     const Left these{left.data + row * left.row_stride, left.row_stride, left.depth_stride};
     multiply_tile<Pairs, Rows, Vecs>(out.from_row(row), these, right, depth, update);
   }
   if constexpr (Rows > 1) {
     constexpr int kFewer = Rows > 4 ? 4 : Rows / 2;
-    if (row < rows) multiply_strip<Pairs, Vecs, kFewer>(out, left, right, row, rows, depth, update);
+    if (row < rows) multiply_strip<Pairs, Vecs, kFewer>(out, left, right, row, rows, depth, update, ahead);
   }
 }
 
@@ -63,7 +64,7 @@ __attribute__((noinline)) void multiply_strip(const Panel& out, const Left& left
 
 template <bool Pairs>
 void multiply(Panel out, Left left, Panel right, int64_t rows, int64_t vecs, int64_t depth,
-              Update update) {
+              Update update, Lookahead& ahead) {
   while (vecs > 0) {
     // A strip one vector wide is slow, so leave two instead.
     const int64_t strip =
@@ -72,15 +73,15 @@ void multiply(Panel out, Left left, Panel right, int64_t rows, int64_t vecs, int
                      : strip == 2 ? multiply_strip<Pairs, 2>
                      : strip == 3 ? multiply_strip<Pairs, 3>
                                   : multiply_strip<Pairs, kTileVecs>;
-    run(out, left, right, 0, rows, depth, update);
+    run(out, left, right, 0, rows, depth, update, ahead);
     vecs -= strip, out.data += strip * kLanes, right.data += strip * kLanes;
     if (update.column_factors) update.column_factors += strip * kLanes;
   }
 }
 
-template void multiply<false>(Panel, Left, Panel, int64_t, int64_t, int64_t, Update);
+template void multiply<false>(Panel, Left, Panel, int64_t, int64_t, int64_t, Update, Lookahead&);
 #ifdef TK_BF16_DOT
-template void multiply<true>(Panel, Left, Panel, int64_t, int64_t, int64_t, Update);
+template void multiply<true>(Panel, Left, Panel, int64_t, int64_t, int64_t, Update, Lookahead&);
 #endif
 
 }  // namespace tk::TK_ISA

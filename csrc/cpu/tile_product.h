@@ -25,6 +25,35 @@ struct Panel {
   Left transposed() const { return {data, 1, stride}; }
 };
 
+// What a thread will read next. `multiply` fetches a little of it with every tile, so that memory
+// works while the arithmetic units do.
+class Lookahead {
+ public:
+  void clear() { count_ = current_ = 0, offset_ = 0; }
+  void add(const char* start, int64_t row_bytes, int64_t stride, int64_t rows) {
+    if (stride == row_bytes) row_bytes *= rows, rows = 1;
+    if (rows > 0 && count_ < kRegions) regions_[count_++] = {start, row_bytes, stride, rows};
+  }
+  TK_INLINE void fetch(int64_t lines) {
+    while (lines > 0 && current_ < count_) {
+      Region& region = regions_[current_];
+      const int64_t end = std::min(region.row_bytes, offset_ + lines * kLineBytes);
+      for (; offset_ < end; offset_ += kLineBytes, --lines) __builtin_prefetch(region.row + offset_, 0, 2);
+      if (offset_ < region.row_bytes) return;
+      offset_ = 0, region.row += region.stride, current_ += --region.rows == 0;
+    }
+  }
+
+ private:
+  static constexpr int kRegions = 8, kLineBytes = 64;
+  struct Region {
+    const char* row;
+    int64_t row_bytes, stride, rows;
+  } regions_[kRegions];
+  int count_ = 0, current_ = 0;
+  int64_t offset_ = 0;
+};
+
 // How a product lands in its output.
 struct Update {
   bool accumulates;
@@ -40,6 +69,6 @@ struct Update {
 // With Pairs, each element of both operands is two bf16 numbers along the depth.
 template <bool Pairs>
 void multiply(Panel out, Left left, Panel right, int64_t rows, int64_t vecs, int64_t depth,
-              Update update);
+              Update update, Lookahead& ahead);
 
 }  // namespace tk::TK_ISA

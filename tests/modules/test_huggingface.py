@@ -18,7 +18,11 @@ MODELS = {
     "vit": ("AutoModel", "google/vit-base-patch16-224", {"image_size": 32}),
     "gpt2": ("AutoModelForCausalLM", "openai-community/gpt2", {}),
     "llama": ("AutoModelForCausalLM", None, {"num_key_value_heads": 2, "intermediate_size": 64}),
-    "t5": ("AutoModelForSeq2SeqLM", "google-t5/t5-small", {"decoder_start_token_id": 0, "num_decoder_layers": 2}),
+    "t5": (
+        "AutoModelForSeq2SeqLM",
+        "google-t5/t5-small",
+        {"decoder_start_token_id": 0, "num_decoder_layers": 2},
+    ),
     "bart": ("AutoModelForSeq2SeqLM", "facebook/bart-large-cnn", DECODER),
 }
 

@@ -8,10 +8,24 @@ from torch import Tensor, nn
 from .attention import MultiheadAttention
 from .blocks import Branch, deferring, feed_forward, run_branches
 from .drop_in import as_bias, converting_init, is_dense, is_stock, replaces_base
-from .packing import Packing
+
+Attend = Callable[[MultiheadAttention, Tensor], Tensor]
 
 _BLOCKS = ("_sa_block", "_mha_block", "_ff_block")
-_POSITION_WISE = (nn.Linear, nn.Dropout, nn.LayerNorm, nn.RMSNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Mish, nn.ELU, nn.LeakyReLU, nn.Tanh, nn.Identity)
+_POSITION_WISE = (
+    nn.Linear,
+    nn.Dropout,
+    nn.LayerNorm,
+    nn.RMSNorm,
+    nn.ReLU,
+    nn.GELU,
+    nn.SiLU,
+    nn.Mish,
+    nn.ELU,
+    nn.LeakyReLU,
+    nn.Tanh,
+    nn.Identity,
+)
 
 
 def _overrides(layer: nn.Module, block: str) -> bool:
@@ -89,14 +103,9 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         )
         return self._run(src, attend)
 
-    def forward_packed(
-        self, tokens: Tensor, packing: Packing, mask: Tensor | None, is_causal: bool
-    ) -> Tensor:
-        def attend(x: Tensor) -> tuple[Tensor, float]:
-            out = self.self_attn.forward_packed(x, packing, x, packing, mask, is_causal)
-            return deferring(self.dropout1, out)
-
-        return self._run(tokens, attend)
+    def forward_with(self, tokens: Tensor, attend: Attend) -> Tensor:
+        """The layer around another way to attend: to packed rows, say, or to a cache."""
+        return self._run(tokens, lambda x: deferring(self.dropout1, attend(self.self_attn, x)))
 
     def _run(self, x: Tensor, attend: Branch) -> Tensor:
         branches = (attend, _feed_forward_branch(self, self.dropout2))
@@ -139,13 +148,8 @@ class TransformerDecoderLayer(nn.TransformerDecoderLayer):
         )
         return self._run(tgt, attend_self, attend_memory)
 
-    def forward_with(
-        self,
-        tokens: Tensor,
-        attend_self: Callable[[MultiheadAttention, Tensor], Tensor],
-        attend_memory: Callable[[MultiheadAttention, Tensor], Tensor],
-    ) -> Tensor:
-        """The layer around other ways to attend: to packed rows, say, or to a cache."""
+    def forward_with(self, tokens: Tensor, attend_self: Attend, attend_memory: Attend) -> Tensor:
+        """As the encoder layer's `forward_with`."""
         return self._run(
             tokens,
             lambda x: deferring(self.dropout1, attend_self(self.self_attn, x)),

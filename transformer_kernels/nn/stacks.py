@@ -92,9 +92,13 @@ class TransformerEncoder(nn.TransformerEncoder):
         self, tokens: Tensor, packing: Packing, mask: Tensor | None = None, is_causal: bool = False
     ) -> Tensor:
         """The layers, without the final norm, on (tokens, width)."""
+
+        def attend(attention: Any, x: Tensor) -> Tensor:
+            return attention.forward_packed(x, packing, x, packing, mask, is_causal)
+
         layer: Any
         for layer in self.layers:
-            tokens = layer.forward_packed(tokens, packing, mask, is_causal)
+            tokens = layer.forward_with(tokens, attend)
         return tokens
 
     def _torch_would_pack(self, src: Tensor, padding: Tensor) -> bool:

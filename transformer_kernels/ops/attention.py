@@ -287,6 +287,8 @@ def _torch_kernel_wins(call: Attention) -> bool:
 
 def _torch_kernel(call: Attention) -> Tensor:
     grouped = call.key.size(1) != call.query.size(1)
-    return F.scaled_dot_product_attention(
+    out = F.scaled_dot_product_attention(
         *call[:3], is_causal=call.right == 0, scale=call.scale, enable_gqa=grouped
     )
+    # Torch's CPU kernel takes a NaN query for a hidden one, and gives zeros.
+    return out + 0 * call.query.detach().amax(3, keepdim=True) if out.is_cpu else out

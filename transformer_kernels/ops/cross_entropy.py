@@ -32,6 +32,15 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """As `torch.nn.functional.cross_entropy`. Class probabilities as `target` run on torch."""
+    if routing.is_small(input) and input.dim() == 2 and label_smoothing >= 0:
+        try:
+            logits = input
+            if needs_grad(input) and target.dim() == 1:  # torch lets an ignored row's NaN through
+                logits = input.masked_fill((target == ignore_index)[:, None], 0.0)
+            args = (weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+            return F.cross_entropy(logits, target, *args)
+        except (RuntimeError, TypeError, ValueError, AttributeError):
+            pass  # the checks below name the argument
     checks.floating("input", input)
     checks.tensor("target", target, input)
     if size_average is not None or reduce is not None:

@@ -31,6 +31,11 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
+    if routing.is_small(input):
+        try:
+            return torch.layer_norm(input, normalized_shape, weight, bias, eps)  # type: ignore[arg-type]
+        except (RuntimeError, TypeError):
+            pass  # the checks below name the argument, and allow more mixtures of dtypes
     checks.floating("input", input)
     return _normalize(input, normalized_shape, weight, bias, eps, rms=False)
 
@@ -95,7 +100,11 @@ def add_layer_norm(
         raise ArgumentError("input must have at least one dimension")
     _check_parameters(input, input.shape[-1:], weight, bias)
     eps, dropout_p = checks.number("eps", eps), checks.probability("dropout_p", dropout_p)
-    out, total = _run(input, residual, weight, bias, dropout_p, eps, False, bool(return_sum))
+    if dropout_p == 0.0 and routing.is_small(input):
+        total = input + residual
+        out = layer_norm(total, input.shape[-1:], weight, bias, eps)
+    else:
+        out, total = _run(input, residual, weight, bias, dropout_p, eps, False, bool(return_sum))
     return (out, total) if return_sum else out
 
 

@@ -1,12 +1,14 @@
 """A matrix product followed by one pass for its bias, activation and dropout."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..backends import kernels, products
 from ..backends import torch as composed
+from ..backends.products import as_matrix
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
 from .seed import draw_seed
@@ -37,6 +39,11 @@ def linear(
     """
     if activation not in ACTIVATIONS:
         raise ArgumentError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
+    if dropout_p == 0.0 and _torch_is_as_fast(input, weight, activation):
+        try:
+            return composed.linear(input, weight, bias, None, 0.0, activation or "identity")
+        except (RuntimeError, TypeError):
+            pass  # the checks below name the argument
     dropout_p = checks.probability("dropout_p", dropout_p)
     input, weight, bias = checked_operands(input, weight, bias)
     backend = routing.choose("linear", input, weight, bias)
@@ -44,6 +51,23 @@ def linear(
     if backend == "torch":
         return composed.linear(*args)
     return _forward(backend, needs_grad(input, weight, bias), *args)[0]
+
+
+def _torch_is_as_fast(input: Tensor, weight: Tensor, activation: str | None) -> bool:
+    if routing.pin.backend or not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+        return False
+    if torch.compiler.is_compiling():  # on a CPU the operator chooses by size, at run time
+        return activation is None and not input.is_cpu
+    sizes = weight.shape
+    if len(sizes) != 2 or sizes[1] == 0:
+        return False
+    rows = input.numel() // sizes[1]
+    if activation and not routing.is_small(input, rows * sizes[0]):
+        return False
+    if not input.is_cpu:
+        return True
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
+    return not products.beats_torch(rows, sizes[0] * sizes[1], dtype)
 
 
 def checked_operands(
@@ -69,10 +93,9 @@ def checked_operands(
     return input, weight, bias
 
 
-def _matrix(tensor: Tensor) -> Tensor:
-    if tensor.dim() == 2:
-        return tensor
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
+def _shaped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
+    """Not a view in autograd's eyes, which would forbid changing the result in place."""
+    return matrix if len(shape) == 2 else matrix.view(shape).detach()
 
 
 def _linear_forward(
@@ -85,18 +108,17 @@ def _linear_forward(
     dropout_p: float,
     activation: str,
 ) -> Outputs:
-    out = input.new_empty((*input.shape[:-1], weight.size(0)))
+    shape = (*input.shape[:-1], weight.size(0))
     # GELU's derivative needs the product; ReLU's can be read off the output.
-    kept = layout.empty(out) if training and activation.startswith("gelu") else None
-    if backend and out.numel():
-        rows, bias = _matrix(out), layout.contiguous(bias)
-        if activation == "identity" and seed is None:
-            products.product(_matrix(input), weight.t(), bias, out=rows)
-        else:
-            product = rows if kept is None else _matrix(kept)
-            products.product(_matrix(input), weight.t(), out=product)
-            kernels(backend).activation_forward(rows, product, bias, seed, dropout_p, activation)
-    return out, kept
+    keeps_product = training and activation.startswith("gelu")
+    if not backend or 0 in shape:
+        return input.new_empty(shape), input.new_empty(shape) if keeps_product else None
+    if activation == "identity" and seed is None:
+        return _shaped(products.project(backend, as_matrix(input), weight, bias), shape), None
+    product = products.project(backend, as_matrix(input), weight)
+    out, bias = layout.empty(product) if keeps_product else product, layout.contiguous(bias)
+    kernels(backend).activation_forward(out, product, bias, seed, dropout_p, activation)
+    return _shaped(out, shape), _shaped(product, shape) if keeps_product else None
 
 
 def _linear_backward(
@@ -113,25 +135,34 @@ def _linear_backward(
     wants_weight: bool,
     wants_bias: bool,
 ) -> Outputs:
-    new = input.new_empty if grad_out.numel() else input.new_zeros
-    grad_input = new(input.shape) if wants_input else None
-    grad_weight = new(weight.shape) if wants_weight else None
-    grad_bias = new(weight.shape[:1]) if wants_bias else None
-    if backend and grad_out.numel():
-        grad_product = upstream = _matrix(grad_out).contiguous()
-        if activation != "identity" or seed is not None:
-            grad_product = layout.empty(upstream)
-            saved = None if saved is None else _matrix(saved).contiguous()
-            bias = layout.contiguous(bias)
-            kernels(backend).activation_backward(
-                grad_product, grad_bias, upstream, saved, bias, seed, dropout_p, activation
-            )
-        elif grad_bias is not None:
-            products.column_sums(upstream, out=grad_bias)
-        if grad_input is not None:
-            products.product(grad_product, weight, out=_matrix(grad_input))
-        if grad_weight is not None:
-            products.product(grad_product.t(), _matrix(input), out=grad_weight)
+    if not backend or grad_out.numel() == 0:
+        shapes = (input.shape, weight.shape, weight.shape[:1])
+        wants = (wants_input, wants_weight, wants_bias)
+        return tuple(
+            input.new_zeros(s) if want else None for s, want in zip(shapes, wants, strict=True)
+        )
+    grad_product = upstream = as_matrix(grad_out).contiguous()
+    grad_input = grad_weight = None
+    grad_bias = input.new_empty(weight.shape[:1]) if wants_bias else None
+    if activation != "identity" or seed is not None:
+        grad_product = layout.empty(upstream)
+        saved = None if saved is None else as_matrix(saved).contiguous()
+        kernels(backend).activation_backward(
+            grad_product,
+            grad_bias,
+            upstream,
+            saved,
+            layout.contiguous(bias),
+            seed,
+            dropout_p,
+            activation,
+        )
+    elif grad_bias is not None:
+        torch.sum(upstream, 0, out=grad_bias)
+    if wants_input:
+        grad_input = _shaped(products.product(grad_product, weight), input.shape)
+    if wants_weight:
+        grad_weight = products.product(grad_product.t(), as_matrix(input))
     return grad_input, grad_weight, grad_bias
 
 

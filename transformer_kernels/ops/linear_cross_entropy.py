@@ -72,6 +72,10 @@ def linear_cross_entropy(
     backend = routing.choose("linear_cross_entropy", input, matrix, bias, weight, obstacle=obstacle)
     rows, target = input.reshape(math.prod(shape), input.size(-1)), checked_target(target, shape)
     summed = reduction != "none"
+    if summed and backend == "cpp" and not torch.compiler.is_compiling():
+        counted = (target != ignore_index).nonzero()[:, 0]  # on a GPU this would sync
+        if counted.size(0) < target.size(0):
+            rows, target = rows.index_select(0, counted), target[counted]
     if backend == "torch":
         loss = _composed(rows, matrix, bias, target, *options, summed)
     else:
@@ -123,22 +127,22 @@ def _linear_cross_entropy_rows(
         return losses, grad_input, grad_matrix, grad_bias
     step = max(_FEWEST_ROWS, min(rows // _CHUNKS, _MOST_LOGITS[input.device.type] // classes))
     step = math.ceil(rows / math.ceil(rows / step))
-    buffer = input.new_empty((step, classes))
     target, grad_losses = target.contiguous(), layout.contiguous(grad_losses)
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
-        logits = products.product(input[chunk], matrix.t(), bias, out=buffer[: rows - start])
+        logits = products.project(backend, input[chunk], matrix, bias)
         grad_logits, upstream = (
             (None, None) if grad_losses is None else (logits, grad_losses[chunk])
         )
         inputs = (logits, target[chunk], weight, upstream, label_smoothing, ignore_index)
         kernels(backend).cross_entropy(losses[chunk], grad_logits, *inputs)
         if grad_input is not None:
-            products.product(logits, matrix, out=grad_input[chunk])
+            grad_input[chunk] = products.product(logits, matrix)
         if grad_matrix is not None:
             products.add_product(grad_matrix, logits.t(), input[chunk])
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=torch.float32)
+        del logits, grad_logits, inputs  # or two chunks would be alive at once
     return losses, grad_input, grad_matrix, grad_bias
 
 

@@ -19,6 +19,7 @@ logger = logging.getLogger("transformer_kernels")
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _READABLE_DTYPES = frozenset((*KERNEL_DTYPES, torch.bool, torch.int32, torch.int64))
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SMALL, _SMALL_IN_TRAINING, _SMALL_ON_A_GPU = 2**16, 2**18, 2**22
 _CPU = torch.device("cpu")
 _has_storage = torch._C._has_storage
 
@@ -46,6 +47,20 @@ def use_backend(name: str) -> Iterator[None]:
         pin.backend = outer
 
 
+def is_small(input: Tensor, elements: int | None = None) -> bool:
+    """Whether the default route should leave to torch an op on `input`, or on so many elements.
+
+    Below these sizes a call is all overhead, and torch's is in C++, its backward pass included.
+    """
+    if pin.backend or not isinstance(input, Tensor) or torch.compiler.is_compiling():
+        return False
+    elements = input.numel() if elements is None else elements
+    if not input.is_cpu:
+        return elements < _SMALL_ON_A_GPU
+    is_training = input.requires_grad and torch.is_grad_enabled()
+    return elements < (_SMALL_IN_TRAINING if is_training else _SMALL)
+
+
 def choose(op: str, first: Tensor, *others: Tensor | None, obstacle: str | None = None) -> str:
     """The back end for `op` on these tensors. `obstacle` is the op's own reason against kernels."""
     obstacle = obstacle or _mode_obstacle() or tensor_obstacle(first, *others)
@@ -56,7 +71,7 @@ def choose(op: str, first: Tensor, *others: Tensor | None, obstacle: str | None 
 
 
 def _mode_obstacle() -> str | None:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if torch.compiler.is_exporting() or torch._C._get_tracing_state():
         return "the model is being exported"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"

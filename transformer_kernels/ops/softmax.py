@@ -33,6 +33,11 @@ def softmax(
     `mask` broadcasts to `input`: a bool one keeps where True, and a float one is added. `is_causal`
     hides column j from row i < j of the last two dimensions. A row that they hide wholly is zero.
     """
+    if mask is None and scale == 1.0 and not is_causal and _torch_is_as_fast(input, dim):
+        try:
+            return torch.softmax(input, dim, dtype)
+        except (RuntimeError, TypeError, IndexError):
+            pass  # the checks below name the argument
     checks.tensor("input", input)
     scale = checks.number("scale", scale)
     if dtype is not None:
@@ -56,12 +61,17 @@ def softmax(
         mask = checks.mask("mask", mask, input.shape, input)
     if not is_inner:
         return _along_last(input, mask, scale, bool(is_causal), dtype)
-    if mask is None and scale == 1.0 and routing.pin.backend is None:
-        return torch.softmax(input, dim, dtype=dtype)  # strides across rows with no transpose
     input = input.transpose(dim, -1)
     if mask is not None:
         mask = checks.mask("mask", mask.transpose(dim, -1), input.shape, input)
     return _along_last(input, mask, scale, False, dtype).transpose(dim, -1).contiguous()
+
+
+def _torch_is_as_fast(input: Tensor, dim: int) -> bool:
+    """Along an inner dimension, torch strides across rows where we would transpose."""
+    if routing.is_small(input):
+        return True
+    return isinstance(input, Tensor) and dim not in (-1, input.dim() - 1) and not routing.pin.backend
 
 
 def _along_last(

@@ -125,5 +125,5 @@ def redirect(name, monkeypatch):
 
         monkeypatch.setattr(cpp, "decode_attention", decode)
         return
-    for kernel in (kernel for kernel in vars(Kernels) if not kernel.startswith("_")):
+    for kernel in ("project", *(kernel for kernel in vars(Kernels) if not kernel.startswith("_"))):
         monkeypatch.setattr(cpp, kernel, functools.partial(_call, name, kernel))

@@ -324,7 +324,9 @@ def _summarize(
     batch, head, tile, _ = locate(heads, own_length, OWN)
     s = Sequence(batch, 0, queries, 0, keys, behind, ahead)
     reach = (ahead, behind) if BY_KEY else (behind, ahead)
-    in_band, on_edge, first, first_in_band = band_walk(tile * OWN, own_length, length, reach, OWN, OTHER, False)
+    in_band, on_edge, first, first_in_band = band_walk(
+        tile * OWN, own_length, length, reach, OWN, OTHER, False
+    )
     Line = Plan + tl.program_id(0).to(tl.int64) * line_size
     clear, edge = 0, 0
     for other_tile in range(first, first + in_band + on_edge):

@@ -23,7 +23,7 @@ _SMALLEST_FOR_ONEDNN = 2**25  # multiplications; it generates code for each new 
 
 
 @functools.cache
-def _is_emulated(dtype: torch.dtype) -> bool:
+def is_emulated(dtype: torch.dtype) -> bool:
     if dtype not in (torch.bfloat16, torch.float16):
         return False
     if not torch.backends.mkldnn.is_available():
@@ -51,7 +51,7 @@ def _suits_onednn(multiplications: int) -> bool:
 def _has_few_rows(rows: int, dtype: torch.dtype) -> bool:
     if rows <= _FEW_ROWS_BESIDE_16_BIT_HARDWARE:
         return True
-    return rows <= _FEW_ROWS and (dtype == torch.float32 or _is_emulated(dtype))
+    return rows <= _FEW_ROWS and (dtype == torch.float32 or is_emulated(dtype))
 
 
 def beats_torch(rows: int, weight_size: int, dtype: torch.dtype) -> bool:
@@ -60,7 +60,7 @@ def beats_torch(rows: int, weight_size: int, dtype: torch.dtype) -> bool:
         return True
     if dtype == torch.float32:
         return _suits_onednn(rows * weight_size)
-    return rows * weight_size >= _SMALLEST_WEIGHT and _is_emulated(dtype)
+    return rows * weight_size >= _SMALLEST_WEIGHT and is_emulated(dtype)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -84,7 +84,7 @@ def project(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = N
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, contiguous. The operands are matrices with any strides."""
     with torch._C._DisableAutocast():
-        if left.is_cpu and _is_emulated(left.dtype):
+        if left.is_cpu and is_emulated(left.dtype):
             wide_bias = None if bias is None else bias.float()
             return product(left.float(), right.float(), wide_bias).to(left.dtype)
         if (
@@ -100,7 +100,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` is float32."""
-    if left.is_cpu and _is_emulated(left.dtype):
+    if left.is_cpu and is_emulated(left.dtype):
         left, right = left.float(), right.float()
     if left.dtype == total.dtype and not (left.is_cpu and _has_faster_onednn()):
         total.addmm_(left, right)

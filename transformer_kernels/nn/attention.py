@@ -87,25 +87,41 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Each as (..., heads, head_dim). Inputs that are one tensor share one product."""
-        split, width = (self.num_heads, self.head_dim), self.embed_dim
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if weight is not None and query is key and key is value:
-            return list(ops.linear(query, weight, bias).unflatten(-1, (3, *split)).unbind(-3))
+            return self._heads(query, weight, bias, count=3)
         if weight is not None and key is value:
-            inputs, sizes = [query, key], [width, 2 * width]
+            inputs, counts = [query, key], [1, 2]
         else:
-            inputs, sizes = [query, key, value], [width] * 3
+            inputs, counts = [query, key, value], [1, 1, 1]
+        # Split, not sliced: each slice's gradient would be a whole matrix.
+        sizes = [count * self.embed_dim for count in counts]
         separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        weights = separate if weight is None else weight.split(sizes)
-        biases = [None] * len(sizes) if bias is None else bias.split(sizes)
-        heads: list[Tensor] = []
-        for input, its_weight, its_bias, size in zip(inputs, weights, biases, sizes, strict=True):
-            projected = ops.linear(input, its_weight, its_bias)
-            if size == width:
-                heads.append(projected.unflatten(-1, split))
-            else:
-                heads.extend(projected.unflatten(-1, (2, *split)).unbind(-3))
-        return heads
+        weights = separate if weight is None else weight.split_with_sizes(sizes)
+        biases = [None] * len(sizes) if bias is None else bias.split_with_sizes(sizes)
+        parts = zip(inputs, weights, biases, counts, strict=True)
+        return [heads for part in parts for heads in self._heads(*part)]
+
+    def project_query(self, query: Tensor) -> Tensor:
+        """For decoding, where the memory is projected once and the query at each step."""
+        return self._project_part(query, slice(self.embed_dim), count=1)[0]
+
+    def project_memory(self, memory: Tensor) -> list[Tensor]:
+        return self._project_part(memory, slice(self.embed_dim, None), count=2)
+
+    def _project_part(self, input: Tensor, rows: slice, count: int) -> list[Tensor]:
+        bias = self.in_proj_bias
+        return self._heads(
+            input, self.in_proj_weight[rows], None if bias is None else bias[rows], count
+        )
+
+    def _heads(
+        self, input: Tensor, weight: Tensor, bias: Tensor | None, count: int
+    ) -> list[Tensor]:
+        projected, leading = ops.linear(input, weight, bias), input.shape[:-1]
+        if count == 1:
+            return [projected.view(*leading, self.num_heads, self.head_dim)]
+        return list(projected.view(*leading, count, self.num_heads, self.head_dim).unbind(-3))
 
     def project_out(self, heads: Tensor) -> Tensor:
         """Like torch, this reads `out_proj`'s parameters and does not call it."""

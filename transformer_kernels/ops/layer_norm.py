@@ -11,7 +11,6 @@ from ..backends import kernels
 from ..backends import torch as composed
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
-from .seed import draw_seed
 from .registration import (
     Outputs,
     backward_needs_torch,
@@ -21,6 +20,7 @@ from .registration import (
     torch_gradients,
     wanted,
 )
+from .seed import draw_seed
 
 
 def layer_norm(

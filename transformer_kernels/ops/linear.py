@@ -11,7 +11,6 @@ from ..backends import torch as composed
 from ..backends.products import as_matrix
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
-from .seed import draw_seed
 from .registration import (
     Outputs,
     backward_needs_torch,
@@ -21,6 +20,7 @@ from .registration import (
     torch_gradients,
     wanted,
 )
+from .seed import draw_seed
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh")
 

@@ -71,7 +71,9 @@ def _torch_is_as_fast(input: Tensor, dim: int) -> bool:
     """Along an inner dimension, torch strides across rows where we would transpose."""
     if routing.is_small(input):
         return True
-    return isinstance(input, Tensor) and dim not in (-1, input.dim() - 1) and not routing.pin.backend
+    return (
+        isinstance(input, Tensor) and dim not in (-1, input.dim() - 1) and not routing.pin.backend
+    )
 
 
 def _along_last(

@@ -8,6 +8,7 @@ from .cross_entropy import cross_entropy, cross_entropy_backward
 from .dropout import attention_dropout_factors, dropout_factors
 from .layer_norm import layer_norm, layer_norm_backward
 from .linear import linear, linear_backward
+from .seq2seq import seq2seq_logits, seq2seq_loss
 from .softmax import softmax, softmax_backward
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "layer_norm_backward",
     "linear",
     "linear_backward",
+    "seq2seq_logits",
+    "seq2seq_loss",
     "softmax",
     "softmax_backward",
 ]

@@ -1,0 +1,195 @@
+"""What is installed, and whether every kernel gives the reference's results on this machine."""
+
+import importlib.metadata
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import __version__, backends, ops, reference
+from .ops.routing import KERNEL_DTYPES, default_backend
+from .reference.arrays import Array
+
+_DROPOUT = 0.1
+# Of the largest value, in roundings: right kernels stay under 6, and a fault gives hundreds.
+_ALLOWED_ROUNDINGS = {torch.float32: 32, torch.bfloat16: 4, torch.float16: 4}
+
+
+def devices() -> list[torch.device]:
+    return [
+        torch.device("cpu"),
+        *(torch.device("cuda", i) for i in range(torch.cuda.device_count())),
+    ]
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def info() -> dict[str, str]:
+    found = {"transformer_kernels": __version__, "python": platform.python_version()}
+    found |= {package: _version(package) for package in ("torch", "triton", "numpy")}
+    found |= {"machine": platform.machine(), "threads": str(torch.get_num_threads())}
+    if reason := backends.why_not_installed("cpp"):
+        found["extension"] = reason
+    else:
+        extension = backends.kernels("cpp").extension  # type: ignore[attr-defined]
+        cuda = "with" if hasattr(extension, "cuda_decode_attention") else "without"
+        found["extension"] = f"running {extension.instruction_set()}; built {cuda} CUDA"
+    for device in devices():
+        found[str(device)] = "{} back end: {}".format(*default_backend("attention", device))
+        if device.type == "cuda":
+            found[f"{device} decode"] = "{} back end: {}".format(
+                *default_backend("decode_attention", device)
+            )
+            found[f"{device} name"] = torch.cuda.get_device_name(device)
+    return found
+
+
+class Result(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    backend: str
+    roundings: float  # the worst error of an output or gradient
+    failure: str | None
+
+
+# A case takes a maker of random tensors and dropout's seed. It gives the inputs, our function of
+# them, and the reference: a function from (upstream gradient, *inputs) to the output and gradients.
+Case = tuple[Sequence[Tensor], Callable[..., Tensor], Callable[..., Sequence[Array]]]
+Random = Callable[..., Tensor]
+
+
+def _softmax(random: Random, seed: int) -> Case:
+    mask = random(33, 200) > -0.5
+
+    def exact(upstream: Array, x: Array) -> Sequence[Array]:
+        out = reference.softmax(x, mask.cpu().numpy(), 0.5)
+        return out, reference.softmax_backward(upstream, out) * 0.5
+
+    return [random(4, 33, 200)], lambda x: ops.softmax(x, mask=mask, scale=0.5), exact
+
+
+def _layer_norm(random: Random, seed: int) -> Case:
+    factors = reference.dropout_factors(seed, _DROPOUT, (70, 768))
+
+    def exact(
+        upstream: Array, x: Array, residual: Array, weight: Array, bias: Array
+    ) -> Sequence[Array]:
+        total = x * factors + residual
+        grads = reference.layer_norm_backward(upstream, total, weight)
+        return reference.layer_norm(total, weight, bias), grads[0] * factors, *grads
+
+    inputs = [random(70, 768), random(70, 768), random(768), random(768)]
+    return inputs, lambda *args: ops.add_layer_norm(*args, dropout_p=_DROPOUT), exact
+
+
+def _linear(random: Random, seed: int) -> Case:
+    factors = reference.dropout_factors(seed, _DROPOUT, (70, 200))
+
+    def exact(upstream: Array, *args: Any) -> Sequence[Array]:
+        options: Any = {"activation": "gelu"}
+        out = reference.linear(*args, **options) * factors
+        return out, *reference.linear_backward(upstream * factors, *args, **options)
+
+    inputs = [random(70, 64), random(200, 64) / 8, random(200)]
+    return inputs, lambda *args: ops.linear(*args, activation="gelu", dropout_p=_DROPOUT), exact
+
+
+def _attention(length: int) -> Callable[[Random, int], Case]:
+    def case(random: Random, seed: int) -> Case:
+        padding = random(2, length) > 0.5
+        mask = reference.band(length, length, None, 0) & ~padding.cpu().numpy()[:, None, None]
+        options = (
+            0.125,
+            mask,
+            reference.attention_dropout_factors(seed, _DROPOUT, (2, 2, length, length)),
+        )
+
+        def ours(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return ops.scaled_dot_product_attention(
+                query, key, value, None, _DROPOUT, True, key_padding_mask=padding
+            )
+
+        def exact(upstream: Array, query: Array, key: Array, value: Array) -> Sequence[Array]:
+            grads = reference.attention_backward(upstream, 0.0, query, key, value, *options)
+            return reference.attention(query, key, value, *options)[0], *grads[:3]
+
+        return [random(2, 2, length, 64) for _ in range(3)], ours, exact
+
+    return case
+
+
+def _cross_entropy(random: Random, seed: int) -> Case:
+    target = random(20, 5000).argmax(1)
+
+    def exact(upstream: Array, logits: Array) -> Sequence[Array]:
+        args = (logits, target.cpu().numpy(), 1.0, 0.1)
+        return reference.cross_entropy(*args), reference.cross_entropy_backward(upstream, *args)
+
+    return (
+        [random(20, 5000)],
+        lambda x: ops.cross_entropy(x, target, reduction="none", label_smoothing=0.1),
+        exact,
+    )
+
+
+def _decode_attention(random: Random, seed: int) -> Case:
+    inputs = [random(2, 4, 64), random(2, 2, 600, 64), random(2, 2, 600, 64)]
+    lengths = torch.tensor([600, 77], device=inputs[0].device)
+
+    def ours(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return ops.decode_attention(query.detach(), keys.detach(), values.detach(), lengths)
+
+    def exact(upstream: Array, query: Array, keys: Array, values: Array) -> Sequence[Array]:
+        return [reference.decode_attention(query, keys, values, lengths.cpu().numpy(), 0.125)]
+
+    return inputs, ours, exact
+
+
+_CASES = {
+    "softmax": _softmax,
+    "add_layer_norm": _layer_norm,
+    "linear": _linear,
+    "attention, short": _attention(43),
+    "attention, long": _attention(300),
+    "cross_entropy": _cross_entropy,
+    "decode_attention": _decode_attention,
+}
+
+
+def _roundings(
+    make: Callable[[Random, int], Case], device: torch.device, dtype: torch.dtype
+) -> float:
+    def array(tensor: Tensor) -> Array:
+        return tensor.detach().double().cpu().numpy()
+
+    torch.manual_seed(0)
+    seed = int(torch.randint(2**63 - 1, (), device=device))
+    inputs, ours, exact = make(lambda *shape: torch.randn(shape, dtype=dtype, device=device), seed)
+    torch.manual_seed(0)
+    out = ours(*(tensor.requires_grad_() for tensor in inputs))
+    upstream = torch.randn_like(out)
+    found = [out, *(torch.autograd.grad(out, inputs, upstream) if out.requires_grad else ())]
+    pairs = zip(map(array, found), exact(array(upstream), *map(array, inputs)), strict=True)
+    return np.max([abs(a - b).max() / abs(b).max() for a, b in pairs]) / torch.finfo(dtype).eps
+
+
+def check(device: torch.device) -> Iterator[Result]:
+    """Runs each kernel that serves `device`, forward and backward, and goes on after a failure."""
+    for op, make in _CASES.items():
+        backend = default_backend(op, device)[0]
+        for dtype in KERNEL_DTYPES:
+            try:
+                with ops.use_backend(backend):
+                    roundings = _roundings(make, device, dtype)
+                failure = None if roundings <= _ALLOWED_ROUNDINGS[dtype] else "wrong result"
+            except Exception as error:  # anything at all belongs in the report
+                roundings, failure = float("nan"), repr(error)[:200]
+            yield Result(op, dtype, backend, roundings, failure)

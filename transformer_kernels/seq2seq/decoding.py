@@ -1,0 +1,103 @@
+"""Two ways to advance a batch of hypotheses by one token: with a cache, and without."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from ..nn import MultiheadAttention
+
+
+class CachedDecoding:
+    """Every buffer is allocated once, so on a GPU the step is one CUDA graph.
+
+    Hypothesis r always writes to cache row r. `history` says which row holds each of its earlier
+    positions, so beams are reordered and sentences leave without moving any keys.
+    """
+
+    def __init__(self, model: Any, src_ids: Tensor, beams: int, capacity: int) -> None:
+        self.model = model
+        memory, packing = model.encode(src_ids)
+        self.count, self.position = src_ids.size(0), 0
+        rows = torch.arange(self.count * beams, dtype=torch.int32, device=src_ids.device)
+        self.tokens, self.lengths = torch.zeros_like(rows), torch.zeros_like(rows)
+        self.history = rows[:, None].repeat(1, capacity)
+        self.sources = rows % max(1, self.count)
+        self.source_lengths = packing.offsets.diff()[self.sources]
+        # The memory without holes, so that a length describes each sentence's keys.
+        places = torch.arange(packing.length, device=src_ids.device)
+        compact = (packing.offsets[:-1, None] + places).clamp(max=memory.size(0) - 1)
+        self.caches: list[tuple[list[Tensor], list[Tensor]]] = []
+        for layer in model.decoder.layers:
+            projected = layer.multihead_attn.project_memory(memory)
+            fixed = [
+                F.pad(t, (0, 0, 0, 0, 0, 1))[compact].transpose(1, 2).contiguous()
+                for t in projected
+            ]
+            shape = (rows.size(0), fixed[0].size(1), capacity, fixed[0].size(3))
+            self.caches.append(([t.new_empty(shape) for t in fixed], fixed))
+        self.graph = self._capture() if src_ids.is_cuda and self.count else None
+
+    def _capture(self) -> torch.cuda.CUDAGraph:
+        """The graph serves every row; those not in use write only to their own cache rows."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.tokens.device):
+            self._logits(self.tokens.size(0))  # kernels cannot be compiled during a capture
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+                self.graph_logits = self._logits(self.tokens.size(0))
+        return graph
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self.tokens[: self.count] = tokens
+        if self.graph is None:
+            logits = self._logits(self.count)
+        else:
+            self.graph.replay()
+            logits = self.graph_logits[: self.count]
+        self.position += 1
+        self.lengths.fill_(self.position)
+        return logits
+
+    def select(self, parents: Tensor) -> None:
+        self.count = parents.size(0)
+        for state in (self.history[:, : self.position], self.sources, self.source_lengths):
+            state[: self.count] = state[parents]
+
+    def _logits(self, count: int) -> Tensor:
+        lengths, history = self.lengths[:count], self.history[:count]
+        sources, source_lengths = self.sources[:count], self.source_lengths[:count]
+
+        def attend_self(cache: list[Tensor], attention: MultiheadAttention, x: Tensor) -> Tensor:
+            query, key, value = attention.project(x, x, x)
+            out = ops.decode_attention(
+                query, *cache, lengths, key=key, value=value, cache_index=history
+            )  # type: ignore[arg-type]
+            return attention.project_out(out)
+
+        def attend_memory(cache: list[Tensor], attention: MultiheadAttention, x: Tensor) -> Tensor:
+            query = attention.project_query(x)
+            out = ops.decode_attention(query, *cache, source_lengths, cache_index=sources)  # type: ignore[arg-type]
+            return attention.project_out(out)
+
+        model, decoder = self.model, self.model.decoder
+        x = model.embed(model.target_embedding, self.tokens[:count], lengths)
+        for layer, (own, fixed) in zip(decoder.layers, self.caches, strict=True):
+            x = layer.forward_with(x, partial(attend_self, own), partial(attend_memory, fixed))
+        return model.output(x if decoder.norm is None else decoder.norm(x))
+
+
+class RepeatedDecoding:
+    """Runs the whole model again for each token: slow, and plainly right."""
+
+    def __init__(self, model: Any, src_ids: Tensor) -> None:
+        self.model, self.sources, self.prefixes = model, src_ids, src_ids[:, :0]
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self.prefixes = torch.cat([self.prefixes, tokens[:, None]], 1)
+        return self.model(self.sources, self.prefixes)[:, -1]
+
+    def select(self, parents: Tensor) -> None:
+        self.sources, self.prefixes = self.sources[parents], self.prefixes[parents]

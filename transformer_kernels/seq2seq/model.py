@@ -1,0 +1,201 @@
+"""The model. It works on packed rows from the embeddings to the loss, so padding costs nothing."""
+
+import torch
+from torch import Tensor, nn
+
+from .. import nn as fused
+from .. import ops
+from ..errors import ArgumentError
+from ..nn.blocks import deferring
+from ..nn.packing import Packing
+from . import search
+from .decoding import CachedDecoding, RepeatedDecoding
+
+
+def sinusoidal_positions(length: int, width: int, layout: str = "interleaved") -> Tensor:
+    """(length, width). `layout` is "interleaved", or "concatenated" for sines and then cosines."""
+    if layout not in ("interleaved", "concatenated"):
+        raise ArgumentError(f"positions must be 'interleaved' or 'concatenated', not {layout!r}")
+    rates = 10000.0 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+    angles = torch.arange(length)[:, None] * rates
+    waves = torch.stack([angles.sin(), angles.cos()], 2 if layout == "interleaved" else 1)
+    return waves.flatten(1).to(torch.get_default_dtype())
+
+
+class Seq2SeqTransformer(nn.Module):
+    """Token ids are (batch, length), padded with `pad_id`.
+
+    `tie_embeddings` makes the output projection the target embedding, and `shared_vocabulary` makes
+    that the source embedding too. `dropout` applies to the embeddings and to each residual branch;
+    `inner_dropout` to the attention weights and inside the feed-forward block.
+    """
+
+    position_table: Tensor
+
+    def __init__(
+        self,
+        src_vocab_size: int,
+        tgt_vocab_size: int,
+        d_model: int = 512,
+        nhead: int = 8,
+        num_layers: int = 6,
+        dim_feedforward: int = 2048,
+        dropout: float = 0.1,
+        *,
+        inner_dropout: float = 0.0,
+        activation: str = "relu",
+        norm_first: bool = True,
+        positions: str = "interleaved",
+        tie_embeddings: bool = False,
+        shared_vocabulary: bool = False,
+        max_length: int = 1024,
+        pad_id: int = 0,
+        bos_id: int = 1,
+        eos_id: int = 2,
+    ) -> None:
+        options = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        super().__init__()
+        for name in ("d_model", "nhead", "num_layers", "dim_feedforward", "max_length"):
+            if options[name] < 1:
+                raise ArgumentError(f"{name} must be at least 1, not {options[name]}")
+        if d_model % 2 or d_model % nhead:
+            raise ArgumentError(f"d_model must be even and a multiple of nhead, not {d_model}")
+        if shared_vocabulary and src_vocab_size != tgt_vocab_size:
+            raise ArgumentError("shared_vocabulary needs equal src_vocab_size and tgt_vocab_size")
+        self.options = options
+        self.d_model, self.max_length = d_model, max_length
+        self.pad_id, self.bos_id, self.eos_id = pad_id, bos_id, eos_id
+        self.source_embedding = nn.Embedding(src_vocab_size, d_model)
+        self.target_embedding = nn.Embedding(tgt_vocab_size, d_model)
+        self.embedding_dropout = nn.Dropout()
+        table = sinusoidal_positions(max_length, d_model, positions)
+        self.register_buffer("position_table", table, persistent=False)
+        layer = (d_model, nhead, dim_feedforward, inner_dropout, activation, 1e-5, True, norm_first)
+        norms = [fused.LayerNorm(d_model) if norm_first else None for _ in range(2)]
+        self.encoder = fused.TransformerEncoder(
+            fused.TransformerEncoderLayer(*layer), num_layers, norms[0], enable_nested_tensor=False
+        )
+        self.decoder = fused.TransformerDecoder(
+            fused.TransformerDecoderLayer(*layer), num_layers, norms[1]
+        )
+        self.output = fused.Linear(d_model, tgt_vocab_size, bias=False)
+        self._initialize()
+        self.set_dropout(dropout)
+        if tie_embeddings:
+            self.output.weight = self.target_embedding.weight
+        if shared_vocabulary:
+            self.source_embedding.weight = self.target_embedding.weight
+
+    def _initialize(self) -> None:
+        for module in (self.source_embedding, self.target_embedding, self.output):
+            nn.init.normal_(module.weight, std=self.d_model**-0.5)
+        # Small branches at the start let a short run use a high learning rate.
+        for name, parameter in (*self.encoder.named_parameters(), *self.decoder.named_parameters()):
+            if parameter.dim() > 1:
+                ends_branch = name.endswith(("out_proj.weight", "linear2.weight"))
+                nn.init.xavier_uniform_(parameter, 0.5 if ends_branch else 1.0)
+
+    def set_dropout(self, rate: float) -> None:
+        """Of the embeddings and the residual branches."""
+        for name, module in self.named_modules():
+            if isinstance(module, nn.Dropout) and not name.endswith(".dropout"):
+                module.p = rate
+
+    def embed(self, embedding: nn.Embedding, ids: Tensor, positions: Tensor) -> Tensor:
+        places = self.position_table.index_select(0, positions)
+        rows = torch.add(places, embedding(ids), alpha=self.d_model**0.5)
+        return ops.dropout(*deferring(self.embedding_dropout, rows))
+
+    def _embed_batch(
+        self, name: str, embedding: nn.Embedding, ids: Tensor
+    ) -> tuple[Tensor, Packing]:
+        if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
+            raise ArgumentError(f"{name} must be integers of shape (batch, length)")
+        if ids.size(1) > self.max_length:
+            raise ArgumentError(f"{name} is {ids.size(1)} long; max_length is {self.max_length}")
+        packing = Packing(ids == self.pad_id)
+        return self.embed(embedding, packing.pack(ids), packing.positions), packing
+
+    def encode(self, src_ids: Tensor) -> tuple[Tensor, Packing]:
+        """The memory as (tokens, width), and its packing."""
+        tokens, packing = self._embed_batch("src_ids", self.source_embedding, src_ids)
+        tokens = self.encoder.forward_packed(tokens, packing)
+        return tokens if self.encoder.norm is None else self.encoder.norm(tokens), packing
+
+    def decode(self, tgt_ids: Tensor, memory: Tensor, source: Packing) -> tuple[Tensor, Packing]:
+        """The decoder's output as (tokens, width), and its packing."""
+        tokens, packing = self._embed_batch("tgt_ids", self.target_embedding, tgt_ids)
+        if packing.batch != source.batch:
+            raise ArgumentError("src_ids and tgt_ids must have the same batch size")
+        tokens = self.decoder.forward_packed(tokens, packing, memory, source, is_causal=True)
+        return tokens if self.decoder.norm is None else self.decoder.norm(tokens), packing
+
+    def forward(self, src_ids: Tensor, tgt_ids: Tensor) -> Tensor:
+        """The logits of the token after each of `tgt_ids`; zeros at padded positions."""
+        tokens, packing = self.decode(tgt_ids, *self.encode(src_ids))
+        return packing.unpack(self.output(tokens))
+
+    def loss(
+        self,
+        src_ids: Tensor,
+        tgt_ids: Tensor,
+        label_smoothing: float = 0.1,
+        reduction: str = "mean",
+    ) -> Tensor:
+        """Of predicting `tgt_ids[:, 1:]`, where each row runs from `bos_id` to `eos_id`."""
+        inputs, labels = tgt_ids[:, :-1], tgt_ids[:, 1:].long()
+        ends = (labels == self.pad_id) & (inputs == self.eos_id)
+        tokens, packing = self.decode(inputs.masked_fill(ends, self.pad_id), *self.encode(src_ids))
+        return ops.linear_cross_entropy(
+            tokens,
+            self.output.weight,
+            packing.pack(labels),
+            ignore_index=self.pad_id,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+        )
+
+    def generate(
+        self,
+        src_ids: Tensor,
+        max_new_tokens: int | Tensor = 64,
+        min_new_tokens: int = 0,
+        num_beams: int = 1,
+        *,
+        length_penalty: float = 1.0,
+        do_sample: bool = False,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        use_cache: bool = True,
+    ) -> Tensor:
+        """Token ids, (batch, length): no `bos_id`, and `pad_id` after each row's `eos_id`.
+
+        `max_new_tokens` may give each row its own limit. Beams are ranked by log-probability over
+        `length ** length_penalty`. Dropout is off, whatever mode the model is in.
+        """
+        limits = torch.as_tensor(max_new_tokens, device=src_ids.device).expand(src_ids.shape[:1])
+        longest = int(limits.max()) if limits.numel() else 0
+        if limits.numel() and not 1 <= int(limits.min()) <= longest <= self.max_length:
+            raise ArgumentError(f"max_new_tokens must be from 1 to max_length, {self.max_length}")
+        if num_beams < 1 or (do_sample and num_beams > 1):
+            raise ArgumentError("num_beams must be at least 1, and exactly 1 with do_sample")
+        choose = search.sampler(temperature, top_k, top_p) if do_sample else search.most_likely
+        rules = search.Rules(self.pad_id, self.bos_id, self.eos_id, min_new_tokens, limits, longest)
+        training = [module for module in self.modules() if module.training]
+        self.eval()
+        try:
+            with torch.inference_mode():
+                decoding: search.Decoding
+                if use_cache:
+                    decoding = CachedDecoding(self, src_ids, num_beams, longest)
+                else:
+                    decoding = RepeatedDecoding(self, src_ids)
+                if num_beams > 1:
+                    ids = search.beam_search(decoding, rules, num_beams, length_penalty)
+                else:
+                    ids = search.single_path(decoding, rules, choose)
+        finally:
+            for module in training:
+                module.training = True
+        return ids.clone()  # an ordinary tensor, which autograd accepts

@@ -1,0 +1,135 @@
+"""Greedy search, sampling and beam search. A finished sentence leaves the batch."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..errors import ArgumentError
+
+
+class Decoding(Protocol):
+    def step(self, tokens: Tensor) -> Tensor:
+        """Append one token to each hypothesis, and return the next one's logits."""
+
+    def select(self, parents: Tensor) -> None:
+        """Continue with these hypotheses, which may repeat."""
+
+
+class Rules(NamedTuple):
+    pad_id: int
+    bos_id: int
+    eos_id: int
+    min_new_tokens: int
+    limits: Tensor  # the most tokens for each sentence
+    longest: int
+
+    def start(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The sentences' numbers, their first tokens, and room for the results."""
+        sentences = torch.arange(self.limits.size(0), device=self.limits.device)
+        results = sentences.new_full((sentences.size(0), self.longest), self.pad_id)
+        return sentences, torch.full_like(sentences, self.bos_id), results
+
+    def allowed(self, logits: Tensor, position: int) -> Tensor:
+        too_early = [self.eos_id] if position < self.min_new_tokens else []
+        for token in ({self.pad_id, self.bos_id} - {self.eos_id}).union(too_early):
+            logits[:, token] = -math.inf
+        return logits
+
+    def trimmed(self, results: Tensor) -> Tensor:
+        return results[:, : int((results != self.pad_id).any(0).sum())]
+
+
+def most_likely(logits: Tensor) -> Tensor:
+    if logits.is_cpu and logits.dtype == torch.float32:  # NumPy's argmax is vectorised, torch's not
+        return torch.from_numpy(logits.numpy().argmax(1))
+    return logits.argmax(1)
+
+
+def sampler(temperature: float, top_k: int, top_p: float) -> Callable[[Tensor], Tensor]:
+    if temperature <= 0 or top_k < 0 or not 0 < top_p <= 1:
+        raise ArgumentError("sampling needs temperature > 0, top_k >= 0 and 0 < top_p <= 1")
+
+    def sample(logits: Tensor) -> Tensor:
+        if not top_k and top_p == 1:
+            return ops.softmax(logits.float(), scale=1 / temperature).multinomial(1)[:, 0]
+        best, tokens = logits.float().topk(min(top_k or logits.size(1), logits.size(1)))
+        chances = ops.softmax(best, scale=1 / temperature)
+        chances *= chances.cumsum(1) - chances < top_p
+        return tokens.gather(1, chances.multinomial(1))[:, 0]
+
+    return sample
+
+
+def single_path(decoding: Decoding, rules: Rules, choose: Callable[[Tensor], Tensor]) -> Tensor:
+    sentences, tokens, results = rules.start()
+    limits = rules.limits
+    for position in range(rules.longest):
+        tokens = choose(rules.allowed(decoding.step(tokens), position))
+        results[sentences, position] = tokens
+        going = ((tokens != rules.eos_id) & (limits > position + 1)).nonzero()[:, 0]
+        if going.size(0) == 0:
+            break
+        if going.size(0) < tokens.size(0):
+            sentences, tokens, limits = sentences[going], tokens[going], limits[going]
+            decoding.select(going)
+    return rules.trimmed(results)
+
+
+def _best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's likeliest tokens and their log-probabilities, without forming all of those."""
+    logits = logits.float()
+    best, tokens = logits.topk(min(count, logits.size(1)))
+    surprise = ops.cross_entropy(logits, tokens[:, 0], reduction="none")
+    return best - (best[:, 0] + surprise)[:, None], tokens
+
+
+def beam_search(decoding: Decoding, rules: Rules, beams: int, length_penalty: float) -> Tensor:
+    """A sentence is done at its limit, or when `beams` hypotheses have ended and no live one leads."""
+    sentences, tokens, results = rules.start()
+    limits, prefixes = rules.limits, results[:, :0]
+    scores = torch.zeros(tokens.size(0), device=tokens.device)
+    best_ended, ended = torch.full_like(scores, -math.inf), torch.zeros_like(sentences)
+    for position in range(rules.longest):
+        # One more than the beam, since one of a hypothesis's continuations ends it.
+        gains, choices = _best_tokens(rules.allowed(decoding.step(tokens), position), beams + 1)
+        count = sentences.size(0)
+        totals = (scores[:, None] + gains).view(count, -1)
+        totals, order = totals.topk(min(2 * beams, totals.size(1)))
+        choices = choices.view(count, -1).gather(1, order)
+        first_rows = torch.arange(0, tokens.size(0), tokens.size(0) // count, device=tokens.device)
+        parents = first_rows[:, None] + order // gains.size(1)
+
+        at_limit = limits == position + 1
+        ends = (choices == rules.eos_id) | at_limit[:, None]
+        ranked = totals[:, :beams] / (position + 1) ** length_penalty
+        ranked = ranked.masked_fill(~ends[:, :beams], -math.inf)
+        ended = ended + (ranked > -math.inf).sum(1)
+        top, which = ranked.max(1)
+        better = (top > best_ended).nonzero()[:, 0]
+        if better.size(0):
+            at = (better, which[better])
+            results[sentences[better], :position] = prefixes[parents[at]]
+            results[sentences[better], position] = choices[at]
+            best_ended = torch.maximum(best_ended, top)
+
+        scores, live = totals.masked_fill(ends, -math.inf).topk(min(beams, totals.size(1)))
+        leads = scores[:, 0] / (position + 1) ** length_penalty > best_ended
+        going = (~at_limit & ((ended < beams) | leads)).nonzero()
+        if going.size(0) == 0:
+            break
+        at, going = (going, live[going[:, 0]]), going[:, 0]
+        parents, tokens, scores = (
+            parents[at].flatten(),
+            choices[at].flatten(),
+            scores[going].flatten(),
+        )
+        sentences, limits, best_ended, ended = (
+            t[going] for t in (sentences, limits, best_ended, ended)
+        )
+        prefixes = torch.cat([prefixes[parents], tokens[:, None]], 1)
+        decoding.select(parents)
+    return rules.trimmed(results)

@@ -1,0 +1,249 @@
+"""The training loop, with its validation and its checkpoints.
+
+A step's batch, noise and dropout are functions of the seed and the step's number, so resuming needs
+no generator's state. With a budget in epochs, a resumed run repeats an unbroken one bit for bit.
+"""
+
+import copy
+import dataclasses
+import hashlib
+import json
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ..backends.products import is_emulated
+from ..errors import ArgumentError, InputError
+from . import checkpoint
+from .batches import Ids, WordNoise, epoch_order, padded, split_by_tokens
+from .model import Seq2SeqTransformer
+from .settings import Settings
+from .text import Pair
+from .vocabulary import BOS_ID, Vocabulary
+
+Example = tuple[Ids, Ids]
+
+_NARROWEST_FOR_CPU_BF16 = 256  # below it the products are too small to repay the casts
+
+
+@dataclasses.dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0
+    step_in_epoch: int = 0
+    seconds: float = 0.0
+
+
+class _SummedLoss(nn.Module):
+    """DDP only sees calls of `forward`."""
+
+    def __init__(self, model: Seq2SeqTransformer) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Sequence[Example], label_smoothing: float) -> Tensor:
+        device = self.model.position_table.device
+        sources = padded([source for source, _ in batch], device)
+        targets = padded([[BOS_ID, *target] for _, target in batch], device)
+        return self.model.loss(sources, targets, label_smoothing, reduction="sum")
+
+
+def _lengths(examples: Sequence[Example]) -> list[int]:
+    return [len(source) + len(target) for source, target in examples]
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Seq2SeqTransformer,
+        vocabulary: Vocabulary,
+        pairs: Sequence[Pair],
+        validation: Sequence[Pair],
+        settings: Settings,
+    ) -> None:
+        self.model, self.vocabulary, self.settings = model, vocabulary, settings
+        self.device = model.position_table.device
+        self.examples, self.validation = self._encode(pairs), self._encode(validation)
+        self.digest = hashlib.sha256(json.dumps(self.examples).encode()).hexdigest()
+        self.rank, self.processes = (
+            (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        )
+        self.loss: nn.Module = _SummedLoss(model)
+        if self.processes > 1:
+            self.loss = nn.parallel.DistributedDataParallel(self.loss)
+        self.noise = WordNoise(
+            vocabulary.word_starts(), settings.word_dropout, settings.word_replacement
+        )
+        self.parameters = dict(model.named_parameters())
+        groups = [
+            {"params": [p for p in self.parameters.values() if p.dim() > 1]},
+            {"params": [p for p in self.parameters.values() if p.dim() == 1], "weight_decay": 0.0},
+        ]
+        self.optimizer = torch.optim.AdamW(
+            groups, betas=(0.9, 0.98), weight_decay=settings.weight_decay, fused=True
+        )
+        self.progress = Progress()
+        self.snapshots: list[Tensor] = []  # the flattened weights at the last few checkpoints
+
+    def _encode(self, pairs: Sequence[Pair]) -> list[Example]:
+        limit = (self.model.max_length, self.settings.truncate)
+        sources = self.vocabulary.encode([pair.source for pair in pairs], *limit)
+        targets = self.vocabulary.encode([pair.target for pair in pairs], *limit)
+        return list(zip(sources, targets, strict=True))
+
+    def steps_of(self, epoch: int) -> list[list[int]]:
+        """The examples of each step, for all processes together."""
+        settings, lengths = self.settings, _lengths(self.examples)
+        sortedness = (
+            max(0.0, 1 - epoch / settings.curriculum_epochs) if settings.curriculum_epochs else 0.0
+        )
+        order = epoch_order(lengths, np.random.default_rng([settings.seed, 0, epoch]), sortedness)
+        return split_by_tokens(order, lengths, settings.batch_tokens * self.processes)
+
+    def _autocast(self) -> torch.autocast:
+        pays = self.device.type == "cuda" or (
+            not is_emulated(torch.bfloat16) and self.model.d_model >= _NARROWEST_FOR_CPU_BF16
+        )
+        enabled = {"auto": pays, "bf16": True, "fp32": False}[self.settings.precision]
+        return torch.autocast(self.device.type, torch.bfloat16, enabled)
+
+    def step(self, indices: Sequence[int], epochs_done: float, share_done: float) -> Tensor:
+        """One update. Returns this process's estimate of the loss."""
+        settings, step = self.settings, self.progress.step
+        random = np.random.default_rng([settings.seed, 1, step, self.rank])
+        torch.manual_seed(int(random.integers(2**63)))
+        rise = min(1.0, (step + 1) / settings.warmup_steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = settings.learning_rate * rise * (1 - share_done)
+        # A model cannot overfit data that it has not seen twice, so early dropout only slows it.
+        risen = min(1.0, epochs_done / settings.dropout_epochs) if settings.dropout_epochs else 1.0
+        self.model.set_dropout(settings.dropout * risen)
+        mine = indices[self.rank :: self.processes]
+        batch = [
+            (self.noise(self.examples[i][0], random), self.examples[i][1]) for i in mine or indices
+        ]
+        # DDP averages the gradients; a process left without examples must still take part.
+        weight = bool(mine) * self.processes / sum(len(self.examples[i][1]) for i in indices)
+        with self._autocast():
+            loss = self.loss(batch, settings.label_smoothing) * weight
+        self.optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.parameters.values(), 1.0, foreach=True)
+        self.optimizer.step()
+        return loss.detach()
+
+    def _share_done(self, epochs_done: float) -> float:
+        if not self.settings.minutes:
+            return epochs_done / self.settings.epochs
+        share = torch.tensor(self.progress.seconds / 60 / self.settings.minutes, device=self.device)
+        if self.processes > 1:
+            dist.broadcast(share, 0)  # one clock for all
+        return share.item()
+
+    def run(self, folder: Path, started: float, quiet: bool = False) -> None:
+        """`started` is when, by `time.monotonic`, this run began to count against `minutes`."""
+        progress, started = self.progress, started - self.progress.seconds
+        bar = tqdm(
+            total=1.0,
+            bar_format="{percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}",
+            disable=quiet or self.rank > 0,
+            mininterval=0.5 if sys.stderr.isatty() else 30,
+            smoothing=0,
+        )
+        steps, lengths = self.steps_of(progress.epoch), _lengths(self.examples)
+        tokens, counted_from = 0, time.monotonic()
+        self.model.train()
+        with bar:
+            while True:
+                progress.seconds = time.monotonic() - started
+                epochs_done = progress.epoch + progress.step_in_epoch / len(steps)
+                share_done = self._share_done(epochs_done)
+                if share_done >= 1:
+                    break
+                indices = steps[progress.step_in_epoch]
+                loss = self.step(indices, epochs_done, share_done)
+                progress.step, progress.step_in_epoch = (
+                    progress.step + 1,
+                    progress.step_in_epoch + 1,
+                )
+                if progress.step_in_epoch == len(steps):
+                    progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+                    steps = self.steps_of(progress.epoch)
+                tokens += sum(lengths[index] for index in indices)
+                if progress.step % 10 == 0:
+                    rate = tokens / (time.monotonic() - counted_from)
+                    status = f"epoch {epochs_done:.1f}, loss {loss:.2f}, {rate:,.0f} tokens/s"
+                    bar.set_postfix_str(status, refresh=False)
+                    bar.update(share_done - bar.n)
+                if progress.step % self.settings.checkpoint_steps == 0:
+                    self.save(folder, bar)
+            bar.update(1 - bar.n)
+            self.save(folder, bar)
+
+    @torch.no_grad()
+    def validation_loss(self, model: Seq2SeqTransformer) -> float:
+        """Without smoothing, for each target token. Zero if there is nothing to validate on."""
+        order, loss = range(len(self.validation)), _SummedLoss(model).eval()
+        batches = split_by_tokens(order, _lengths(self.validation), 2 * self.settings.batch_tokens)
+        total = sum(loss([self.validation[i] for i in batch], 0.0).item() for batch in batches)
+        return total / max(1, sum(len(target) for _, target in self.validation))
+
+    def save(self, folder: Path, bar: tqdm) -> None:
+        """The model that users load is the latest or the mean of the last few, whichever is better."""
+        latest = nn.utils.parameters_to_vector(self.parameters.values()).detach()
+        if not latest.isfinite().all():
+            raise ArgumentError("training diverged and was not saved; lower learning_rate")
+        self.snapshots = [*self.snapshots, latest][-self.settings.average :]
+        if self.rank > 0:
+            return
+        candidates = {"latest": latest}
+        if len(self.snapshots) > 1:
+            candidates[f"mean of {len(self.snapshots)}"] = torch.stack(self.snapshots).mean(0)
+        published, losses = copy.deepcopy(self.model), {}
+        for name, weights in candidates.items():
+            nn.utils.vector_to_parameters(weights, published.parameters())
+            losses[name] = self.validation_loss(published)
+        nn.utils.vector_to_parameters(
+            candidates[min(losses, key=losses.__getitem__)], published.parameters()
+        )
+        tensors = {"snapshots": torch.stack(self.snapshots)}
+        for name, parameter in self.parameters.items():
+            tensors |= {
+                f"{key}/{name}": value for key, value in self.optimizer.state[parameter].items()
+            }
+        notes = {
+            "settings": dataclasses.asdict(self.settings),
+            "progress": dataclasses.asdict(self.progress),
+            "data_sha256": self.digest,
+            "processes": self.processes,
+        }
+        checkpoint.save(folder, published, self.vocabulary, (notes, tensors))
+        if self.validation and not bar.disable:
+            found = ", ".join(f"{loss:.3f} ({name})" for name, loss in losses.items())
+            bar.write(f"step {self.progress.step}: saved; validation loss {found}", sys.stderr)
+
+    def restore(self, saved: checkpoint.Checkpoint) -> None:
+        if saved.training["data_sha256"] != self.digest:
+            raise InputError(f"{saved.folder}: was trained on other data, so it cannot be resumed")
+        if saved.training["processes"] != self.processes:
+            raise InputError(
+                f"{saved.folder}: resume it with {saved.training['processes']} processes"
+            )
+        tensors = {key: value.to(self.device) for key, value in saved.training_tensors().items()}
+        self.snapshots = list(tensors.pop("snapshots"))
+        sizes = [parameter.numel() for parameter in self.parameters.values()]
+        for parameter, values in zip(
+            self.parameters.values(), self.snapshots[-1].split(sizes), strict=True
+        ):
+            parameter.detach().copy_(values.view_as(parameter))
+        for key, value in tensors.items():
+            entry, name = key.split("/")
+            self.optimizer.state[self.parameters[name]][entry] = value.clone()
+        self.progress = Progress(**saved.training["progress"])

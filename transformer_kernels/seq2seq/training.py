@@ -1,0 +1,123 @@
+"""`train`: from sentence pairs to a model's folder, in one process or several under torchrun."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..errors import ArgumentError, InputError
+from . import checkpoint
+from .model import Seq2SeqTransformer
+from .settings import Settings
+from .text import Pair
+from .trainer import Trainer
+from .translator import Translator, choose_device
+from .vocabulary import Vocabulary, check_encodable
+
+
+@contextlib.contextmanager
+def _process_group(device: torch.device) -> Iterator[torch.device]:
+    """Joins torchrun's group if there is one, and yields this process's device."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        yield device
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield device
+    finally:
+        dist.destroy_process_group()
+
+
+def _hold_out(pairs: Sequence[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
+    """One pair in fifty, up to 300, to validate on."""
+    count = min(300, len(pairs) // 50)
+    held = set(np.random.default_rng(seed).choice(len(pairs), count, replace=False).tolist())
+    return [p for i, p in enumerate(pairs) if i not in held], [pairs[i] for i in sorted(held)]
+
+
+def _new_model(pairs: Sequence[Pair], settings: Settings) -> tuple[Seq2SeqTransformer, Vocabulary]:
+    lines = [line for pair in pairs for line in (pair.source, pair.target)]
+    for line in lines:
+        check_encodable(line)
+    vocabulary = Vocabulary.learn((line.text for line in lines), settings.vocabulary_size)
+    names = (
+        "d_model",
+        "nhead",
+        "num_layers",
+        "dim_feedforward",
+        "dropout",
+        "activation",
+        "max_length",
+    )
+    options = {name: getattr(settings, name) for name in names}
+    torch.manual_seed(settings.seed)
+    size = len(vocabulary)
+    return Seq2SeqTransformer(
+        size, size, tie_embeddings=True, shared_vocabulary=True, **options
+    ), vocabulary
+
+
+def train(
+    pairs: Sequence[Pair],
+    output: Path | str,
+    validation: Sequence[Pair] | None = None,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    device: str | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Translator:
+    """Train a model into the folder `output`. `options` are the fields of `Settings`.
+
+    With no `validation`, a few of `pairs` are held out. A resumed run keeps the settings that it
+    began with, except those given again; a longer budget continues a finished run.
+    """
+    started, folder = time.monotonic(), Path(output)
+    if not pairs:
+        raise ArgumentError("pairs is empty")
+    if checkpoint.exists(folder) and not (resume or overwrite):
+        raise InputError(f"{folder}: holds a model already; pass --resume or --overwrite")
+    saved = checkpoint.Checkpoint(folder) if resume else None
+    if saved:
+        options = _resumed_options(saved, options)
+    settings = Settings(**options)
+    folder.mkdir(parents=True, exist_ok=True)  # a wrong path fails now, not after training
+    if validation is None:
+        pairs, validation = _hold_out(pairs, settings.seed)
+    with _process_group(choose_device(device)) as place:
+        model, vocabulary = (
+            (saved.model(), saved.vocabulary()) if saved else _new_model(pairs, settings)
+        )
+        trainer = Trainer(model.to(place), vocabulary, pairs, validation, settings)
+        if saved:
+            trainer.restore(saved)
+        trainer.run(folder, started, quiet)
+        if dist.is_initialized():
+            dist.barrier()
+    return Translator.load(folder, str(place))
+
+
+def _resumed_options(saved: checkpoint.Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+    if not saved.training:
+        raise InputError(f"{saved.folder}: holds no training state to resume")
+    before = saved.training["settings"]
+    fixed = (set(saved.options) - {"dropout"}) | {
+        "vocabulary_size",
+        "batch_tokens",
+        "seed",
+        "curriculum_epochs",
+    }
+    for name in fixed & given.keys():
+        if given[name] != before[name]:
+            raise ArgumentError(f"{name} was {before[name]}, and cannot change when resuming")
+    return before | ({"minutes": 0.0} if "epochs" in given else {}) | given

@@ -50,6 +50,13 @@ inline DType dtype_of(const Description& tensor) {
   throw pybind11::type_error("the kernels do not take this dtype");
 }
 
+// A storage resized to nothing, as FSDP leaves it, has a null base to which torch adds the offset.
+inline bool is_freed(pybind11::handle object, const Tensor& tensor) {
+  const int64_t address = reinterpret_cast<intptr_t>(tensor.data);
+  if (address >> 38) return false;  // no offset is this large, which saves nearly all calls asking
+  return address == 0 || address == object.attr("storage_offset")().cast<int64_t>() * item_size(tensor.dtype);
+}
+
 inline Tensor view(pybind11::handle object) {
   if (object.is_none()) return {};
   if (!PyObject_TypeCheck(object.ptr(), tensor_type)) throw pybind11::type_error("not a tensor");
@@ -58,9 +65,7 @@ inline Tensor view(pybind11::handle object) {
   const Tensor tensor{
       static_cast<char*>(found.data) + found.byte_offset, dtype_of(found), found.ndim,
       found.device_type == kCpu ? -1 : found.device_id,   found.shape,     found.strides};
-  // A storage resized to nothing, as FSDP leaves it, has a null base to which torch adds the
-  // offset.
-  if (tensor.numel() > 0 && !found.data) throw ArgumentError("a tensor's storage has been freed");
+  if (tensor.numel() > 0 && is_freed(object, tensor)) throw ArgumentError("a tensor's storage has been freed");
   return tensor;
 }
 

@@ -1,7 +1,7 @@
 import os
 
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -14,6 +14,7 @@ settings.register_profile(
     "seeded",
     derandomize=True,
     database=None,
+    phases=[Phase.generate],
     deadline=None,
     max_examples=int(os.environ.get("TK_EXAMPLES", "25")),
     suppress_health_check=list(HealthCheck),

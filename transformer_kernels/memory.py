@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str = "VmRSS") -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
@@ -26,6 +26,6 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _resident_bytes("VmRSS")
+    before = resident_bytes()
     call()
-    return max(0, _resident_bytes("VmHWM") - before)
+    return max(0, resident_bytes("VmHWM") - before)

@@ -56,6 +56,12 @@ void write_transposed(const Matrix& to, Panel from, const float* factors) {
 
 void add_transposed(const Matrix& to, Panel from) {
   float* const data = to.tensor.as<float>() + to.offset;
+  if (to.stride == 0) {  // all rows are one, and summing them first rounds less
+    for (int64_t column = 0; column < to.columns; ++column) {
+      data[column] += row_sum(to.rows, [&](int64_t i, auto) TK_LAMBDA { return load(from.row(column) + i); });
+    }
+    return;
+  }
   for_each_transposed(to.rows, to.columns, from, nullptr,
                       [&](int64_t row, int64_t column, auto part, Vec values) TK_LAMBDA {
                         float* target = data + row * to.stride + column;

@@ -146,7 +146,8 @@ def varlen_attention(
     cu_seqlens_k = checks.indices("cu_seqlens_k", cu_seqlens_k, query)
     if cu_seqlens_q.dim() != 1 or cu_seqlens_q.size(0) == 0:
         raise ArgumentError("cu_seqlens_q must have shape (sequences + 1,)")
-    checks.shape("cu_seqlens_k", cu_seqlens_k, cu_seqlens_q.shape)
+    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+        raise ArgumentError("cu_seqlens_q and cu_seqlens_k must have the same shape")
     dropout_p = checks.probability("dropout_p", dropout_p)
     left, right = _band(window, is_causal)
     call = Attention(

@@ -32,7 +32,8 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """As `torch.nn.functional.cross_entropy`. Class probabilities as `target` run on torch."""
-    if routing.is_small(input) and input.dim() == 2 and label_smoothing >= 0:
+    label_smoothing = checks.probability("label_smoothing", label_smoothing)
+    if routing.is_small(input) and input.dim() == 2:
         try:
             logits = input
             if needs_grad(input) and target.dim() == 1:  # torch lets an ignored row's NaN through
@@ -109,7 +110,7 @@ def loss_obstacle(target: Tensor, weight: Tensor | None, classes: int) -> str | 
         return "the kernels give no gradient to the class weights"
     if classes == 0:
         return "there are no classes"
-    return None if target.dtype == torch.uint8 else routing.tensor_obstacle(target)
+    return routing.tensor_obstacle(target) if target.dtype == torch.int64 else None
 
 
 def mean_loss(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:

@@ -44,6 +44,8 @@ def decode_attention(
         if cache.stride(3) != 1 and cache.size(3) > 1:
             raise ArgumentError(f"{name}'s last dimension must have stride 1")
     rows, kv_heads, capacity, value_dim = value_cache.shape
+    if key_cache.shape[:3] != value_cache.shape[:3]:
+        raise ArgumentError("key_cache and value_cache may differ only in their last dimension")
     checks.shape("key_cache", key_cache, (rows, kv_heads, capacity, dim))
     checks.head_groups("key_cache", heads, kv_heads)
     lengths = checks.indices("lengths", lengths, query)

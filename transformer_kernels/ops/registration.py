@@ -8,6 +8,7 @@ A registered operator costs 15 µs a call more than the launcher, so only tracin
 
 import inspect
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -55,10 +56,12 @@ def _register(launcher: Launcher, fields: type | None, mutates: Sequence[str] = 
         for name, kind in types.items()
     )
     name = launcher.__name__.lstrip("_")
-    _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=torch.Tag.needs_exact_strides)
-    _LIBRARY.impl(name, lambda *args: _to_list(launcher(*args)), "CompositeExplicitAutograd")
+    # The compiler takes no list from an operator that writes to an input, so those have one output.
+    result, convert = ("Tensor", itemgetter(0)) if mutates else ("Tensor[]", _to_list)
+    _LIBRARY.define(f"{name}({arguments}) -> {result}", tags=torch.Tag.needs_exact_strides)
+    _LIBRARY.impl(name, lambda *args: convert(launcher(*args)), "CompositeExplicitAutograd")
     op = getattr(torch.ops.transformer_kernels, name).default
-    torch.library.register_fake(op, lambda _, *args: _to_list(launcher("", *args)), lib=_LIBRARY)
+    torch.library.register_fake(op, lambda _, *args: convert(launcher("", *args)), lib=_LIBRARY)
     return op
 
 
@@ -69,7 +72,9 @@ def operator(
     op = _register(launcher, fields, mutates)
 
     def call(*args: Any) -> Outputs:
-        return _from_list(op(*args)) if _is_traced() else launcher(*args)
+        if not _is_traced():
+            return launcher(*args)
+        return (op(*args),) if mutates else _from_list(op(*args))
 
     return call
 

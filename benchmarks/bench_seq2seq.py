@@ -1,0 +1,145 @@
+"""`Seq2SeqTransformer`: generation, the forward pass, and the default training step."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from transformer_kernels import reference
+from transformer_kernels.seq2seq import Seq2SeqTransformer
+from transformer_kernels.seq2seq.settings import Settings
+
+from .bench_training import compare_steps, layer_flops
+from .harness.cases import F32, arrays, main_dtype, padding_mask, sentences, sizes
+from .harness.comparison import EAGER, NUMPY, OURS, Comparison
+from .harness.gpu_peers import optional
+from .stock_seq2seq import StockSeq2Seq, as_ctranslate2, as_marian
+
+VOCABULARY, SOURCE_LENGTH, NEW_TOKENS = 10_000, 20, 24
+
+
+@sizes("batch, beams", [(1, 1)], [(1, 5), (32, 1), (32, 5)])
+def bench_generation(compare: Comparison, tmp_path: Path, batch: int, beams: int) -> None:
+    """Random weights, and a fixed number of new tokens, so that every contender does equal work."""
+    dtype = main_dtype(compare.device)
+    model = Seq2SeqTransformer(VOCABULARY, VOCABULARY, norm_first=False, positions="concatenated")
+    model = model.to(compare.device, dtype).eval()
+    source = torch.randint(3, VOCABULARY, (batch, SOURCE_LENGTH), device=compare.device)
+    calls: dict[str, Any] = {OURS: partial(model.generate, source, NEW_TOKENS, NEW_TOKENS, beams)}
+    if beams == 1:
+        calls[EAGER] = partial(StockSeq2Seq(model).eval().greedy, source, NEW_TOKENS)
+    if optional("transformers"):
+        marian, lengths = (
+            as_marian(model),
+            {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS},
+        )
+        calls["Hugging Face"] = lambda: marian.generate(
+            source, num_beams=beams, suppress_tokens=[0, 1], **lengths
+        )[:, 1:]
+    if optional("ctranslate2") and not compare.on_gpu:
+        translator, text = (
+            as_ctranslate2(model, tmp_path),
+            [[*map(str, row)] for row in source.tolist()],
+        )
+        options = {
+            "min_decoding_length": NEW_TOKENS,
+            "max_decoding_length": NEW_TOKENS,
+            "suppress_sequences": [["0"], ["1"]],
+        }
+
+        def translate() -> Tensor:
+            results = translator.translate_batch(text, beam_size=beams, **options)
+            return torch.tensor([[*map(int, result.hypotheses[0])] for result in results])
+
+        calls["CTranslate2"] = translate
+
+    @torch.no_grad()
+    def likelihood(call: Any) -> Tensor:
+        """Rounding may break a tie between tokens either way, but not change how good they are."""
+        tokens = call().to(source.device)
+        return model.loss(source, torch.cat([torch.ones_like(tokens[:, :1]), tokens], 1), 0.0)
+
+    a_step = torch.nn.ModuleList([model.decoder, model.output])
+    once = (
+        sum(layer.multihead_attn.in_proj_weight.numel() for layer in model.decoder.layers) * 2 // 3
+    )
+    weights = layer_flops(a_step, 1) / 6 - once
+    encoding = layer_flops(model.encoder, 1) / 6 + once
+    flops = 2 * batch * (weights * (1 + beams * (NEW_TOKENS - 1)) + encoding * SOURCE_LENGTH)
+    compare(
+        "generation, 512 wide, 6 + 6 layers",
+        f"batch {batch}, {beams} beam{'s' * (beams > 1)}, {NEW_TOKENS} tokens",
+        calls,
+        dtype,
+        flops=flops,
+        bytes_moved=int(weights * dtype.itemsize),
+        passes=NEW_TOKENS,
+        checked={name: partial(likelihood, call) for name, call in calls.items()},
+        memory=False,
+    )
+
+
+def default_model_and_batch(
+    compare: Comparison, path: Path | None
+) -> tuple[Seq2SeqTransformer, Tensor, Tensor]:
+    """What `train` uses unless told otherwise. Its vocabulary makes about 1.25 tokens of a word."""
+    settings, size = Settings(), Settings().vocabulary_size
+    shape = (
+        settings.d_model,
+        settings.nhead,
+        settings.num_layers,
+        settings.dim_feedforward,
+        settings.dropout,
+    )
+    model = Seq2SeqTransformer(size, size, *shape, tie_embeddings=True, shared_vocabulary=True)
+    lengths = torch.tensor(
+        [round(1.25 * len(line.split())) + 1 for line in sentences(path, 1000)[0]]
+    )
+    lengths = lengths[2 * lengths.cumsum(0) <= settings.batch_tokens]
+    source, target = (
+        torch.randint(3, size, (len(n), int(n.max()))) * ~padding_mask(n, int(n.max()))
+        for n in (lengths, lengths + 1)
+    )
+    target[torch.arange(len(lengths)), lengths] = model.eos_id
+    return model.to(compare.device), source.to(compare.device), target.to(compare.device)
+
+
+def bench_default_step(compare: Comparison, request: pytest.FixtureRequest) -> None:
+    model, source, target = default_model_and_batch(compare, request.config.getoption("--text"))
+    flops = layer_flops(model, int(source.count_nonzero()))
+    models = {OURS: model, EAGER: StockSeq2Seq(model)}
+    compare_steps(
+        compare,
+        "seq2seq, default model",
+        "training step",
+        models,
+        lambda m: m.loss(source, target),
+        F32,
+        flops,
+    )  # type: ignore[operator]
+
+
+@torch.no_grad()
+def bench_default_forward(compare: Comparison, request: pytest.FixtureRequest) -> None:
+    model, source, target = default_model_and_batch(compare, request.config.getoption("--text"))
+    weights = dict(zip(model.state_dict(), arrays(*model.state_dict().values()), strict=True))
+    ids = arrays(source, target)
+
+    def numpy() -> float:
+        logits = reference.seq2seq_logits(weights, model.options, ids[0], ids[1][:, :-1])
+        return reference.seq2seq_loss(logits, ids[1][:, 1:], 0, 0.1)
+
+    calls = {
+        OURS: partial(model.eval().loss, source, target),
+        EAGER: partial(StockSeq2Seq(model).eval().loss, source, target),
+        NUMPY: numpy,
+    }
+    compare(
+        "seq2seq, default model",
+        "forward and loss",
+        calls,
+        flops=layer_flops(model, int(source.count_nonzero())) / 3,
+    )

@@ -1,0 +1,31 @@
+"""ROUGE of a trained summariser, beside each document's first sentence and T5-small.
+
+python -m benchmarks.summaries MODEL_DIR DATA.jsonl SOURCE_FIELD TARGET_FIELD
+"""
+
+import re
+import sys
+
+from examples import t5
+from transformer_kernels.seq2seq.scores import score
+from transformer_kernels.seq2seq.text import read_json_lines
+from transformer_kernels.seq2seq.translator import Translator
+
+
+def main(folder: str, data: str, source_field: str, target_field: str) -> None:
+    pairs = read_json_lines(data, (source_field, target_field))
+    documents = [pair.source for pair in pairs]
+    summaries = {
+        "first sentence": [
+            re.split(r"(?<=[.!?])\s", line.text, maxsplit=1)[0] for line in documents
+        ],
+        folder: Translator.load(folder).summarize(documents, truncate=True),
+        "T5-small, greedy": t5.run(documents, "summary", truncate=True, beams=1),
+    }
+    for name, found in summaries.items():
+        rouges = [f"{k} {v:.1f}" for k, v in score(found, pairs).items() if k.startswith("ROUGE")]
+        print(f"{name}: {', '.join(rouges)}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

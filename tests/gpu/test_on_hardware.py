@@ -1,0 +1,160 @@
+"""What only a GPU can show. The kernel and module tests run on it as well."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import transformer_kernels as tk
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("device"),
+]
+
+
+def training_step(x, bias, p=0.1):
+    padding = torch.arange(x.size(2), device=x.device).expand(x.size(0), -1) >= 200
+    with tk.use_backend("triton"):
+        out = tk.scaled_dot_product_attention(x, x, x, bias, p, True, key_padding_mask=padding)
+        out = tk.add_layer_norm(out, x, bias[0, :64], dropout_p=p)
+    return out, *torch.autograd.grad(out, (x, bias), x)
+
+
+def operands(device="cuda"):
+    shapes = ((4, 4, 300, 64), (300, 300))
+    return [
+        torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
+        for shape in shapes
+    ]
+
+
+def test_results_repeat_bit_for_bit():
+    inputs, runs = operands(), []
+    torch.use_deterministic_algorithms(True)
+    try:
+        for _ in range(5):
+            torch.manual_seed(0)
+            runs.append(training_step(*inputs))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(all(map(torch.equal, run, runs[0])) for run in runs)
+
+
+def test_no_call_waits_for_the_gpu():
+    inputs, offsets = operands(), torch.tensor([0, 100, 300], dtype=torch.int32)
+    rows, labels = inputs[0][0].transpose(0, 1), torch.zeros(300, dtype=torch.int64)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        training_step(*inputs)
+        with tk.use_backend("triton"):
+            out = tk.varlen_attention(rows, rows, rows, offsets, offsets, 300, 300)
+            loss = tk.linear_cross_entropy(out[:, 0], rows[:, 1], labels)
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+def decode(x):
+    lengths = torch.full(x.shape[:1], 300, dtype=torch.int32, device=x.device)
+    return tk.decode_attention(x[:, :, 0], x, x, lengths)
+
+
+def test_a_side_stream():
+    x, bias = operands()
+    expected = training_step(x, bias, 0.0)[0], decode(x.detach())
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        late = torch.zeros_like(x)
+        torch.cuda._sleep(10**8)  # a kernel on any other stream would now read the zeros
+        late.copy_(x.detach())
+        found = training_step(late.requires_grad_(), bias, 0.0)[0], decode(late.detach())
+    torch.cuda.synchronize()
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_current():
+    x, bias = operands("cuda:1")
+    found = training_step(x, bias, 0.0)[0], decode(x.detach())
+    expected = (
+        training_step(x.to("cuda:0"), bias.to("cuda:0"), 0.0)[0],
+        decode(x.detach().to("cuda:0")),
+    )
+    assert torch.cuda.current_device() == 0
+    torch.testing.assert_close(found, expected, check_device=False)
+
+
+def test_each_replay_of_a_graph_draws_a_new_mask():
+    x, bias = operands()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        training_step(x, bias), decode(x.detach())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        out, decoded = training_step(x, bias)[0], decode(x.detach())
+    replays = []
+    for seed in (1, None, 1):
+        if seed:
+            torch.manual_seed(seed)
+        graph.replay()
+        replays.append(out.clone())
+    assert not torch.equal(replays[0], replays[1])
+    assert torch.equal(replays[0], replays[2])
+    assert torch.equal(decoded, decode(x.detach()))
+
+
+def test_rows_past_2_to_the_31_elements():
+    x = torch.randn(2**23 + 16, 256, dtype=torch.bfloat16)
+    with tk.use_backend("triton"):
+        for op in (tk.softmax, lambda rows: tk.layer_norm(rows, 256)):
+            assert torch.equal(op(x)[-16:], op(x[-16:]))
+
+
+def test_a_mask_past_2_to_the_32_elements():
+    length = 73_728
+    x, mask = (
+        torch.randn(1, 1, length, 64, dtype=torch.bfloat16),
+        torch.eye(length, dtype=torch.bool),
+    )
+    torch.testing.assert_close(tk.scaled_dot_product_attention(x, x, x, mask), x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "tk.decode_attention(x[:, :, 0], x, x, t([9]))",
+        "tk.varlen_attention(x[0], x[0], x[0], t([0, 9]), t([0, 9]), 9, 9)",
+        "with tk.use_backend('triton'): tk.cross_entropy(x[0, 0], t([0, 0, 0, 99]))",
+    ],
+)
+def test_values_out_of_range_fail_a_device_side_assertion(call):
+    setup = "import torch, transformer_kernels as tk; torch.set_default_device('cuda')"
+    program = (
+        f"{setup}\nx, t = torch.ones(1, 1, 4, 16), torch.tensor\n{call}\ntorch.cuda.synchronize()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "device-side assert" in done.stderr
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_cuda_kernel_under_compute_sanitizer(tool, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or overruns land in torch's pool
+    sanitizer = [
+        "compute-sanitizer",
+        f"--tool={tool}",
+        "--error-exitcode=1",
+        "--kernel-name",
+        "kns=tk",
+    ]
+    tests = ["tests/kernels/test_decode_attention.py", "--backends=cuda", "-q"]
+    done = subprocess.run(
+        [*sanitizer, sys.executable, "-m", "pytest", *tests], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:]

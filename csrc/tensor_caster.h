@@ -54,7 +54,8 @@ inline DType dtype_of(const Description& tensor) {
 inline bool is_freed(pybind11::handle object, const Tensor& tensor) {
   const int64_t address = reinterpret_cast<intptr_t>(tensor.data);
   if (address >> 38) return false;  // no offset is this large, which saves nearly all calls asking
-  return address == 0 || address == object.attr("storage_offset")().cast<int64_t>() * item_size(tensor.dtype);
+  return address == 0 ||
+         address == object.attr("storage_offset")().cast<int64_t>() * item_size(tensor.dtype);
 }
 
 inline Tensor view(pybind11::handle object) {
@@ -65,7 +66,8 @@ inline Tensor view(pybind11::handle object) {
   const Tensor tensor{
       static_cast<char*>(found.data) + found.byte_offset, dtype_of(found), found.ndim,
       found.device_type == kCpu ? -1 : found.device_id,   found.shape,     found.strides};
-  if (tensor.numel() > 0 && is_freed(object, tensor)) throw ArgumentError("a tensor's storage has been freed");
+  if (tensor.numel() > 0 && is_freed(object, tensor))
+    throw ArgumentError("a tensor's storage has been freed");
   return tensor;
 }
 

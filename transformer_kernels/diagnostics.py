@@ -39,7 +39,7 @@ def info() -> dict[str, str]:
     if reason := backends.why_not_installed("cpp"):
         found["extension"] = reason
     else:
-        extension = backends.kernels("cpp").extension  # type: ignore[attr-defined]
+        extension = backends.load("cpp").extension
         cuda = "with" if hasattr(extension, "cuda_decode_attention") else "without"
         found["extension"] = f"running {extension.instruction_set()}; built {cuda} CUDA"
     for device in devices():

@@ -78,7 +78,8 @@ Workload::Workload(int available_threads, const Attention& call)
   parts = units >= 4 * threads ? 1 : std::min(blocks, threads / std::gcd<int64_t>(units, threads));
 }
 
-void Workload::look_past(int64_t unit, Lookahead& ahead, std::initializer_list<const Tensor*> by_key,
+void Workload::look_past(int64_t unit, Lookahead& ahead,
+                         std::initializer_list<const Tensor*> by_key,
                          std::initializer_list<const Tensor*> by_query) const {
   constexpr int64_t kMostRows = 256;  // more would push the present unit out of L2
   ahead.clear();
@@ -86,7 +87,8 @@ void Workload::look_past(int64_t unit, Lookahead& ahead, std::initializer_list<c
   const Sequence& s = sequences[unit / kv_heads];
   const int64_t kv_head = unit % kv_heads, keys = s.key_end - s.key_begin;
   if (std::max(keys, s.queries) > kMostRows) return;
-  for (const Tensor* tensor : by_key) expect(ahead, s.key_rows(*tensor, kv_head, s.key_begin, keys));
+  for (const Tensor* tensor : by_key)
+    expect(ahead, s.key_rows(*tensor, kv_head, s.key_begin, keys));
   for (const Tensor* tensor : by_query) {
     expect(ahead, s.query_rows(*tensor, kv_head * (tensor->size(1) / kv_heads), 0, s.queries));
   }

@@ -63,7 +63,8 @@ class Backward {
     const int64_t visible = sequence.key_end - sequence.key_begin;
     read_visible(keys_, call_.key, sequence, kv_head);
     read_visible(values_, call_.value, sequence, kv_head);
-    work_.look_past(unit, ahead_, {&call_.key, &call_.value}, {&call_.query, &tensors_.grad_out, &tensors_.out, &tensors_.grad_query});
+    work_.look_past(unit, ahead_, {&call_.key, &call_.value},
+                    {&call_.query, &tensors_.grad_out, &tensors_.out, &tensors_.grad_query});
     keys_along_ = key_operands_[0].along_rows(keys_, visible, dim_);
     keys_down_ = key_operands_[1].down_rows(keys_, visible, dim_);
     values_along_ = value_operand_.along_rows(values_, visible, value_dim_);

@@ -63,7 +63,8 @@ class Forward {
       if (weights_) convert(tile_tops_.row(index), top_, lanes);
       multiply<Pairs>(sums_, values.from_row(depth(first)).transposed(),
                       score_operand_.down_rows(scores, tile.keys, lanes), value_dim_, vecs,
-                      depth(tile.keys), index == 0 ? Update::assign() : Update::add(factors_), ahead_);
+                      depth(tile.keys), index == 0 ? Update::assign() : Update::add(factors_),
+                      ahead_);
     }
 
     for (int64_t i = 0; i < lanes; i += kLanes) {

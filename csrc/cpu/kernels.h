@@ -34,9 +34,9 @@ using CrossEntropy = void(int threads, Out losses, Out grad_logits, In logits, I
 using Project = void(int threads, Out out, In input, In weight, In bias);
 using SpinArithmetic = void(int threads, Out flops, int64_t rounds, bool bfloat16);
 
-#define TK_CPU_KERNELS(X) \
-  X(Project, project) \
-  X(SpinArithmetic, spin_arithmetic) \
+#define TK_CPU_KERNELS(X)                    \
+  X(Project, project)                        \
+  X(SpinArithmetic, spin_arithmetic)         \
   X(SoftmaxForward, softmax_forward)         \
   X(SoftmaxBackward, softmax_backward)       \
   X(LayerNormForward, layer_norm_forward)    \

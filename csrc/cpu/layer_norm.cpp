@@ -40,24 +40,26 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
           }
 
           const auto moments_around = [&](float centre) TK_LAMBDA {
-        const auto [sum, squares] = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
-          const Vec offset = load(x + i, part) - centre;
-          return TwoVecs{offset, offset * offset};
-        });
-        const float shift = rms ? 0 : sum * per_element;
-        return std::pair(centre + shift, squares * per_element - shift * shift);
-      };
-      float mean, variance;
-      std::tie(mean, variance) = moments_around(0);
-      // Around zero, a mean that is not small beside the deviation cancels the variance's digits.
-      if (!(4 * mean * mean <= variance)) std::tie(mean, variance) = moments_around(mean);
-      const float inverse = 1 / std::sqrt(std::max(variance, 0.0f) + eps);
+            const auto [sum, squares] = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
+              const Vec offset = load(x + i, part) - centre;
+              return TwoVecs{offset, offset * offset};
+            });
+            const float shift = rms ? 0 : sum * per_element;
+            return std::pair(centre + shift, squares * per_element - shift * shift);
+          };
+          float mean, variance;
+          std::tie(mean, variance) = moments_around(0);
+          // Around zero, a mean that is not small beside the deviation cancels the variance's
+          // digits.
+          if (!(4 * mean * mean <= variance)) std::tie(mean, variance) = moments_around(mean);
+          const float inverse = 1 / std::sqrt(std::max(variance, 0.0f) + eps);
           if (stats) stats.as<float>()[2 * row] = mean, stats.as<float>()[2 * row + 1] = inverse;
 
           float* y = outs.begin_write(row);
-          const Prefetch next_input = inputs.after(row), next_other = (residual ? residuals : outs).after(row);
-      for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
- if (width <= kWidestPrefetched) next_input(i), next_other(i);
+          const Prefetch next_input = inputs.after(row),
+                         next_other = (residual ? residuals : outs).after(row);
+          for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+            if (width <= kWidestPrefetched) next_input(i), next_other(i);
             const Vec normal = (load(x + i, part) - mean) * inverse;
             store(y + i, normal * load(gain + i, part) + load(shift + i, part), part);
           });
@@ -85,15 +87,15 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
           const float mean = stats.as<float>()[2 * row], inverse = stats.as<float>()[2 * row + 1];
           const Prefetch next_dy = grad_outs.after(row), next_x = totals.after(row);
           const auto sums = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
-        if (width <= kWidestPrefetched) next_dy(i);
-        const Vec grad = load(dy + i, part), scale = load(gain + i, part);
-        const Vec weighted = grad * ((load(x + i, part) - mean) * inverse);
-        store(grad_gain + i, load(grad_gain + i) + weighted);
-        store(grad_shift + i, load(grad_shift + i) + grad);
-        return TwoVecs{weighted * scale, grad * scale};
-      });
-      const float along_normal = sums.first * per_element;
-      const float along_ones = rms ? 0 : sums.second * per_element;
+            if (width <= kWidestPrefetched) next_dy(i);
+            const Vec grad = load(dy + i, part), scale = load(gain + i, part);
+            const Vec weighted = grad * ((load(x + i, part) - mean) * inverse);
+            store(grad_gain + i, load(grad_gain + i) + weighted);
+            store(grad_shift + i, load(grad_shift + i) + grad);
+            return TwoVecs{weighted * scale, grad * scale};
+          });
+          const float along_normal = sums.first * per_element;
+          const float along_ones = rms ? 0 : sums.second * per_element;
 
           const float* extra = grad_totals.read(row);
           float *dx = grad_inputs.begin_write(row), *dskip = grad_residuals.begin_write(row);

@@ -14,7 +14,8 @@ struct Matrix {
 
 inline void expect(Lookahead& ahead, const Matrix& matrix) {
   const int64_t bytes = item_size(matrix.tensor.dtype);
-  ahead.add(matrix.tensor.as<char>() + matrix.offset * bytes, matrix.columns * bytes, matrix.stride * bytes, matrix.rows);
+  ahead.add(matrix.tensor.as<char>() + matrix.offset * bytes, matrix.columns * bytes,
+            matrix.stride * bytes, matrix.rows);
 }
 
 class OwnedPanel : public Panel {

@@ -1,4 +1,5 @@
-// The most arithmetic that this instruction set can do, for benchmarks to measure themselves against.
+// The most arithmetic that this instruction set can do, for benchmarks to measure themselves
+// against.
 #include "kernels.h"
 #include "parallel.h"
 

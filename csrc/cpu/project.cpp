@@ -18,7 +18,8 @@ void dot_products(float* out, Panel inputs, const T* weight, int64_t stride, int
   constexpr int kAtOnce = Rows <= 2 ? 4 : 2;
   for (int64_t first = 0; first < outputs; first += kAtOnce) {
     const T* rows[kAtOnce];
-    TK_UNROLL for (int n = 0; n < kAtOnce; ++n) rows[n] = weight + std::min(first + n, outputs - 1) * stride;
+    TK_UNROLL for (int n = 0; n < kAtOnce; ++n) rows[n] =
+        weight + std::min(first + n, outputs - 1) * stride;
     Vec sums[Rows][kAtOnce] = {};
     for_each_vec(depth, [&](int64_t i, auto part) TK_LAMBDA {
       TK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
@@ -28,7 +29,8 @@ void dot_products(float* out, Panel inputs, const T* weight, int64_t stride, int
       }
     });
     TK_UNROLL for (int r = 0; r < Rows; ++r) {
-      TK_UNROLL for (int n = 0; n < kAtOnce; ++n) out[r * kOutputs + first + n] = sum_of(sums[r][n]);
+      TK_UNROLL for (int n = 0; n < kAtOnce; ++n) out[r * kOutputs + first + n] =
+          sum_of(sums[r][n]);
     }
   }
 }
@@ -45,7 +47,8 @@ void project_by_dots(int threads, Out out, In input, In weight, const float* bia
   read_rows(inputs, {input, 0, input.stride(0), rows, depth});
   split_evenly(threads, ceil_div(outputs, kOutputs), [&](int, int64_t begin, int64_t end) {
     alignas(64) float sums[kMostDotRows * kOutputs];
-    for (int64_t first = begin * kOutputs; first < std::min(outputs, end * kOutputs); first += kOutputs) {
+    for (int64_t first = begin * kOutputs; first < std::min(outputs, end * kOutputs);
+         first += kOutputs) {
       const int64_t count = std::min<int64_t>(kOutputs, outputs - first), stride = weight.stride(0);
       with_floats(weight, [&](const auto* data) {
         dot_products_of(rows, +sums, Panel(inputs), data + first * stride, stride, count, depth);
@@ -60,14 +63,18 @@ void project_by_dots(int threads, Out out, In input, In weight, const float* bia
 void project_by_tiles(int threads, Out out, In input, In weight, const float* bias) {
   const int64_t rows = input.size(0), depth = input.size(1), outputs = weight.size(0);
   const int64_t vecs = ceil_div(rows, kLanes), panels = ceil_div(vecs, kTileVecs);
-  const auto first_row = [&](int64_t panel) { return std::min(rows, vecs * panel / panels * kLanes); };
+  const auto first_row = [&](int64_t panel) {
+    return std::min(rows, vecs * panel / panels * kLanes);
+  };
   const OwnedPanel inputs(panels * depth, kPanelRows);
-  split_evenly(threads_for(threads, panels, rows * depth), panels, [&](int, int64_t begin, int64_t end) {
-    for (int64_t panel = begin; panel < end; ++panel) {
-      const int64_t row = first_row(panel), count = first_row(panel + 1) - row;
-      read_transposed(inputs.from_row(panel * depth), {input, row * input.stride(0), input.stride(0), count, depth});
-    }
-  });
+  split_evenly(threads_for(threads, panels, rows * depth), panels,
+               [&](int, int64_t begin, int64_t end) {
+                 for (int64_t panel = begin; panel < end; ++panel) {
+                   const int64_t row = first_row(panel), count = first_row(panel + 1) - row;
+                   read_transposed(inputs.from_row(panel * depth),
+                                   {input, row * input.stride(0), input.stride(0), count, depth});
+                 }
+               });
   const bool is_staged = weight.dtype != DType::kFloat32;
   split_evenly(threads, ceil_div(outputs, kOutputs), [&](int, int64_t begin, int64_t end) {
     const OwnedPanel sums(kOutputs, kPanelRows), staged(is_staged ? kOutputs : 0, depth);
@@ -75,16 +82,18 @@ void project_by_tiles(int threads, Out out, In input, In weight, const float* bi
       const int64_t first = task * kOutputs, count = std::min<int64_t>(kOutputs, outputs - first);
       const Matrix mine{weight, first * weight.stride(0), weight.stride(0), count, depth};
       if (is_staged) read_rows(staged, mine);
-      Lookahead ahead;
+      Lookahead ahead(panels);
       const int64_t following = std::min<int64_t>(kOutputs, outputs - first - count);
       expect(ahead, {weight, mine.offset + count * mine.stride, mine.stride, following, depth});
-      const Panel weights = is_staged ? Panel(staged) : Panel{weight.as<float>() + mine.offset, mine.stride};
+      const Panel weights =
+          is_staged ? Panel(staged) : Panel{weight.as<float>() + mine.offset, mine.stride};
       for (int64_t panel = 0; panel < panels; ++panel) {
         const int64_t row = first_row(panel), these = first_row(panel + 1) - row;
         for (int64_t n = 0; n < count; ++n) fill(sums.row(n), kPanelRows, bias[first + n]);
         for (int64_t k = 0; k < depth; k += kDepth) {
-          multiply<false>(sums, {weights.data + k, weights.stride, 1}, inputs.from_row(panel * depth + k), count,
-                          ceil_div(these, kLanes), std::min<int64_t>(kDepth, depth - k), Update::add(), ahead);
+          multiply<false>(sums, {weights.data + k, weights.stride, 1},
+                          inputs.from_row(panel * depth + k), count, ceil_div(these, kLanes),
+                          std::min<int64_t>(kDepth, depth - k), Update::add(), ahead);
         }
         write_transposed({out, row * outputs + first, outputs, these, count}, sums, nullptr);
       }

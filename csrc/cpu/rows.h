@@ -150,18 +150,19 @@ struct TwoVecs {
   Vec first, second;
 };
 
-// Sums both of terms(offset, part) over a row, a stretch at a time so that wide rows lose no accuracy.
+// Sums both of terms(offset, part) over a row, a stretch at a time so that wide rows lose no
+// accuracy.
 template <class Terms>
 TK_INLINE std::pair<float, float> row_sums(int64_t count, Terms terms) {
   constexpr int64_t kStretch = 32 * kChains * kLanes;
   Vec first{}, second{};
   for (int64_t start = 0; start < count; start += kStretch) {
     Vec a[kChains] = {}, b[kChains] = {};
-    for_each_vec_chained(std::min(kStretch, count - start),
-                         [&](int64_t i, auto part, int chain) TK_LAMBDA {
-                           const TwoVecs term = terms(start + i, part);
-                           a[chain] += pad(term.first, part, 0), b[chain] += pad(term.second, part, 0);
-                         });
+    for_each_vec_chained(
+        std::min(kStretch, count - start), [&](int64_t i, auto part, int chain) TK_LAMBDA {
+          const TwoVecs term = terms(start + i, part);
+          a[chain] += pad(term.first, part, 0), b[chain] += pad(term.second, part, 0);
+        });
     first += (a[0] + a[1]) + (a[2] + a[3]), second += (b[0] + b[1]) + (b[2] + b[3]);
   }
   return {sum_of(first), sum_of(second)};
@@ -169,7 +170,8 @@ TK_INLINE std::pair<float, float> row_sums(int64_t count, Terms terms) {
 
 template <class Term>
 TK_INLINE float row_sum(int64_t count, Term term) {
-  return row_sums(count, [&](int64_t i, auto part) TK_LAMBDA { return TwoVecs{term(i, part), {}}; }).first;
+  return row_sums(count, [&](int64_t i, auto part) TK_LAMBDA { return TwoVecs{term(i, part), {}}; })
+      .first;
 }
 
 // The largest term(offset, part) of a row, NaN aside.

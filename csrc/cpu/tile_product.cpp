@@ -48,15 +48,17 @@ TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, U
 template <bool Pairs, int Vecs, int Rows = tile_rows(Vecs)>
 __attribute__((noinline)) void multiply_strip(const Panel& out, const Left& left,
                                               const Panel& right, int64_t row, int64_t rows,
-                                              int64_t depth, const Update& update, Lookahead& ahead) {
+                                              int64_t depth, const Update& update,
+                                              Lookahead& ahead) {
   for (; row + Rows <= rows; row += Rows) {
-    ahead.fetch(1 + depth * Rows / 16);  // as many bytes as the tile reads of `left`
+    ahead.fetch(depth * Rows * sizeof(float));
     const Left these{left.data + row * left.row_stride, left.row_stride, left.depth_stride};
     multiply_tile<Pairs, Rows, Vecs>(out.from_row(row), these, right, depth, update);
   }
   if constexpr (Rows > 1) {
     constexpr int kFewer = Rows > 4 ? 4 : Rows / 2;
-    if (row < rows) multiply_strip<Pairs, Vecs, kFewer>(out, left, right, row, rows, depth, update, ahead);
+    if (row < rows)
+      multiply_strip<Pairs, Vecs, kFewer>(out, left, right, row, rows, depth, update, ahead);
   }
 }
 

@@ -29,16 +29,20 @@ struct Panel {
 // works while the arithmetic units do.
 class Lookahead {
  public:
+  // The fetching is spread over this many passes of `multiply` over as many bytes.
+  explicit Lookahead(int64_t passes = 1) : pace_(1024 / passes + 1) {}
   void clear() { count_ = current_ = 0, offset_ = 0; }
   void add(const char* start, int64_t row_bytes, int64_t stride, int64_t rows) {
     if (stride == row_bytes) row_bytes *= rows, rows = 1;
     if (rows > 0 && count_ < kRegions) regions_[count_++] = {start, row_bytes, stride, rows};
   }
-  TK_INLINE void fetch(int64_t lines) {
+  TK_INLINE void fetch(int64_t bytes_read) {
+    int64_t lines = 1 + bytes_read * pace_ / (1024 * kLineBytes);
     while (lines > 0 && current_ < count_) {
       Region& region = regions_[current_];
       const int64_t end = std::min(region.row_bytes, offset_ + lines * kLineBytes);
-      for (; offset_ < end; offset_ += kLineBytes, --lines) __builtin_prefetch(region.row + offset_, 0, 2);
+      for (; offset_ < end; offset_ += kLineBytes, --lines)
+        __builtin_prefetch(region.row + offset_, 0, 2);
       if (offset_ < region.row_bytes) return;
       offset_ = 0, region.row += region.stride, current_ += --region.rows == 0;
     }
@@ -51,7 +55,7 @@ class Lookahead {
     int64_t row_bytes, stride, rows;
   } regions_[kRegions];
   int count_ = 0, current_ = 0;
-  int64_t offset_ = 0;
+  int64_t offset_ = 0, pace_;
 };
 
 // How a product lands in its output.

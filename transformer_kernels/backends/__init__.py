@@ -3,7 +3,9 @@
 import functools
 import importlib
 import os
-from typing import cast
+import threading
+from collections.abc import Callable
+from types import ModuleType
 
 from torch import cuda, device, version
 
@@ -13,15 +15,42 @@ NAMES = ("triton", "cpp", "torch")
 _OLDEST_GPU = (8, 0)
 
 
+class _Listener(threading.local):
+    def __init__(self) -> None:
+        self.record: Callable[[Callable[[], None]], None] | None = None
+
+
+listener = _Listener()
+"""While `record` is set, it receives each kernel call that this thread makes."""
+
+
+class _Overheard:
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+
+    def __getattr__(self, kernel: str) -> Callable[..., None]:
+        def run(*args: object) -> None:
+            call = functools.partial(getattr(self.module, kernel), *args)
+            call()
+            if listener.record:
+                listener.record(call)
+
+        return run
+
+
 @functools.cache
+def load(name: str) -> ModuleType:
+    """On first use: Triton alone takes longer to import than the rest of the package."""
+    return importlib.import_module(f"{__name__}.{name}")
+
+
 def kernels(name: str) -> Kernels:
-    """Import on first use: Triton alone takes longer to import than the rest of the package."""
-    return cast(Kernels, importlib.import_module(f"{__name__}.{name}"))
+    return _Overheard(load(name)) if listener.record else load(name)  # type: ignore[return-value]
 
 
 def why_not_installed(name: str) -> str | None:
     try:
-        kernels(name)
+        load(name)
     except ImportError as error:
         missing = "Triton" if name == "triton" else "the C++ extension"
         return f"{missing} could not be loaded ({error})"
@@ -42,6 +71,4 @@ def why_not_on(name: str, op: str, where: device) -> str | None:
         return "the extension's only CUDA kernel is decode_attention"
     if reason := why_not_installed(name):
         return reason
-    from .cpp import why_no_cuda_decode
-
-    return why_no_cuda_decode(where.index)
+    return load(name).why_no_cuda_decode(where.index)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kernels, why_not_installed
+from . import kernels, load, why_not_installed
 
 _FEW_ROWS = 192
 _FEW_ROWS_BESIDE_16_BIT_HARDWARE = 8
@@ -39,8 +39,7 @@ def is_emulated(dtype: torch.dtype) -> bool:
 def _has_faster_onednn() -> bool:
     if why_not_installed("cpp") or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
-    cpp: Any = kernels("cpp")
-    return cpp.extension.is_amd and torch.backends.mkldnn.is_available()
+    return load("cpp").extension.is_amd and torch.backends.mkldnn.is_available()
 
 
 def _suits_onednn(multiplications: int) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends import listener
 from .routing import tensor_obstacle
 
 Outputs = tuple[Tensor | None, ...]
@@ -33,7 +34,9 @@ _SCHEMA_TYPES = {
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    if torch.compiler.is_compiling():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 and not listener.record
 
 
 # A schema's tensor list cannot hold None. No real output is bool, so an empty one stands in.

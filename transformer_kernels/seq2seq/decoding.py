@@ -9,10 +9,13 @@ from torch import Tensor
 
 from .. import ops
 from ..nn import MultiheadAttention
+from ..ops.replay import Recording
+
+_STEPS_BEFORE_RECORDING = 3  # it costs about one step, and lasts only while no sentence ends
 
 
 class CachedDecoding:
-    """Every buffer is allocated once, so on a GPU the step is one CUDA graph.
+    """Every buffer is allocated once, so the step is one CUDA graph, or one recording on a CPU.
 
     Hypothesis r always writes to cache row r. `history` says which row holds each of its earlier
     positions, so beams are reordered and sentences leave without moving any keys.
@@ -39,29 +42,36 @@ class CachedDecoding:
             ]
             shape = (rows.size(0), fixed[0].size(1), capacity, fixed[0].size(3))
             self.caches.append(([t.new_empty(shape) for t in fixed], fixed))
-        self.graph = self._capture() if src_ids.is_cuda and self.count else None
+        self.steps_at_this_count = 0
+        self.graph: torch.cuda.CUDAGraph | Recording | None = None
+        if src_ids.is_cuda and self.count:
+            self._capture()
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
+    def _capture(self) -> None:
         """The graph serves every row; those not in use write only to their own cache rows."""
-        graph = torch.cuda.CUDAGraph()
+        self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.tokens.device):
             self._logits(self.tokens.size(0))  # kernels cannot be compiled during a capture
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-                self.graph_logits = self._logits(self.tokens.size(0))
-        return graph
+            with torch.cuda.graph(self.graph, stream=torch.cuda.Stream()):
+                self.logits = self._logits(self.tokens.size(0))
 
     def step(self, tokens: Tensor) -> Tensor:
         self.tokens[: self.count] = tokens
-        if self.graph is None:
-            logits = self._logits(self.count)
-        else:
+        self.steps_at_this_count += 1
+        if self.graph is not None:
             self.graph.replay()
-            logits = self.graph_logits[: self.count]
+        elif tokens.is_cpu and self.steps_at_this_count == _STEPS_BEFORE_RECORDING:
+            with Recording() as self.graph:
+                self.logits = self._logits(self.count)
+        else:
+            self.logits = self._logits(self.count)
         self.position += 1
         self.lengths.fill_(self.position)
-        return logits
+        return self.logits[: self.count]
 
     def select(self, parents: Tensor) -> None:
+        if parents.is_cpu and parents.size(0) != self.count:  # there, idle rows would cost time
+            self.graph, self.steps_at_this_count = None, 0
         self.count = parents.size(0)
         for state in (self.history[:, : self.position], self.sources, self.source_lengths):
             state[: self.count] = state[parents]

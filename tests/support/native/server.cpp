@@ -35,10 +35,9 @@ struct Request {
       receive(text.data(), text.size());
       return text;
     } else if constexpr (std::is_same_v<T, Attention>) {
-      return {tensor(),        tensor(),        tensor(),      tensor(),
-              tensor(),        tensor(),        tensor(),      tensor(),
-              read<int64_t>(), read<int64_t>(), read<float>(), read<int64_t>(),
-              read<int64_t>(), read<bool>(),    read<double>()};
+      return {tensor(),      tensor(),        tensor(),        tensor(),        tensor(),
+              tensor(),      tensor(),        tensor(),        read<int64_t>(), read<int64_t>(),
+              read<float>(), read<int64_t>(), read<int64_t>(), read<bool>(),    read<double>()};
     } else if constexpr (std::is_same_v<T, Decode>) {
       return {tensor(), tensor(), tensor(), tensor(), tensor(), tensor(), tensor(), read<float>()};
     } else {
@@ -62,7 +61,8 @@ struct Request {
   template <class... Args>
   void call(void (*kernel)(int, Args...)) {
     constexpr int kThreads = 3;  // an odd count, so that work divides unevenly
-    std::apply(kernel, std::tuple<int, std::decay_t<Args>...>{kThreads, read<std::decay_t<Args>>()...});
+    std::apply(kernel,
+               std::tuple<int, std::decay_t<Args>...>{kThreads, read<std::decay_t<Args>>()...});
   }
 
   void run() {

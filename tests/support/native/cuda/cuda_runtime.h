@@ -96,7 +96,8 @@ inline float __shfl_xor_sync(unsigned, float value, int distance) {
 #define assert(condition) (void)((condition) || (host::failure = #condition))
 
 template <class Argument>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument), Argument argument) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Argument),
+                               Argument argument) {
   host::failure = cudaSuccess, host::block_size = config->blockDim.x;
   host::block_barrier = {};
   std::fill(std::begin(host::warp_barriers), std::end(host::warp_barriers), host::Barrier{});

@@ -118,7 +118,7 @@ class Translation(nn.Module):
 
 @sizes("name", ["small"], ["base"])
 def bench_real_lengths(compare: Comparison, request: pytest.FixtureRequest, name: str) -> None:
-    """Sentences in file order, a token for each word and two more, padded to the batch's longest."""
+    """Sentences in file order, a token for each word and two more, padded to the longest."""
     width, layers = MODELS[name][:2]
     batch = (64 if name == "small" else 32) * (8 if compare.on_gpu else 1)
     lines, origin = sentences(request.config.getoption("--text"), batch)
@@ -133,7 +133,8 @@ def bench_real_lengths(compare: Comparison, request: pytest.FixtureRequest, name
     compare_steps(
         compare,
         "nn.Transformer step, skip_padding and fused loss",
-        f"{width} wide, {layers} + {layers} layers, {len(lines)} lines of {origin}, {padding.float().mean():.0%} padding",
+        f"{width} wide, {layers} + {layers} layers, {len(lines)} lines of {origin}, "
+        f"{padding.float().mean():.0%} padding",
         {OURS: ours, EAGER: stock},
         lambda model: model(source, target),
         BF16 if compare.on_gpu else F32,

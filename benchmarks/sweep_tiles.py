@@ -31,7 +31,7 @@ from .harness.comparison import OURS, assert_agree, with_backward  # noqa: E402
 
 
 def candidates(entry: str, present: list[int]) -> Iterator[list[int]]:
-    """The present tiles, and those around them. One pass keeps its keys: they decide when it runs."""
+    """The present tiles and their neighbours. One pass keeps its keys: they decide when it runs."""
     queries, keys, _, _ = present
     yield present
     other_keys = [keys] if entry.startswith("one_pass") else [keys // 2, keys, 2 * keys]

@@ -87,9 +87,8 @@ def _train(args: Namespace) -> None:
     if not files and os.environ.get("RANK", "0") == "0":
         unseen = text.noisy_copy_pairs(200, args.difficulty, seed=1)
         found = translator.translate([pair.source for pair in unseen])
-        print(
-            f"The task is to copy the words and drop the digits:\n{unseen[0].source.text} -> {found[0]}"
-        )
+        print("The task is to copy the words and drop the digits:")
+        print(unseen[0].source.text, "->", found[0])
         _print_scores(found, unseen)
 
 

@@ -93,8 +93,8 @@ class Comparison:
     ) -> None:
         """`checked` stands in for `calls` in the agreement check, such as without dropout.
 
-        `flops`, and `passes` times `bytes_moved`, are the least that the work needs. The slower of the two at the
-        machine's own rates, which are measured in the same turns, is the limit.
+        `flops`, and `passes` times `bytes_moved`, are the least that the work needs. The slower of
+        the two at the machine's own rates, which are measured in the same turns, is the limit.
         """
         first_calls = {name: self._seconds(call, 1) for name, call in calls.items()}
         assert_agree(checked or calls, dtype)

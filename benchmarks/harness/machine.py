@@ -28,7 +28,7 @@ def describe_machine(device: torch.device) -> dict[str, str]:
 
 
 def arithmetic(device: torch.device, dtype: torch.dtype) -> tuple[Callable[[], object], float]:
-    """A call that runs at the peak rate, and its operations: bare FMAs, or a GPU's large product."""
+    """A call at the peak rate, and its operations: bare FMAs, or a GPU's large product."""
     if device.type == "cuda":
         matrix = torch.randn(4096, 4096, device=device, dtype=dtype)
         return lambda: matrix @ matrix, 2 * 4096**3

@@ -2,7 +2,7 @@
 
     python -m benchmarks.harness.report results/NAME.json [PAGE.md]
 
-prints the table and draws the plot. Given a page, it replaces the table between that page's markers.
+prints the table and draws the plot. Given a page, it replaces the table between its markers.
 """
 
 import json

@@ -35,7 +35,7 @@ def attention(
     is_causal = bool(is_causal and attention_mask is None and query.size(2) > 1)
     mask, padding = attention_mask, None
     if mask is not None and mask.dtype == torch.bool and _is_key_padding(mask):
-        mask, padding = None, ~mask[:, 0, 0].expand(query.size(0), -1)
+        padding, mask = ~mask[:, 0, 0].expand(query.size(0), -1), None
     if position_bias is not None and mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, position_bias, -torch.inf)
     elif position_bias is not None:

@@ -30,7 +30,8 @@ def head_size_obstacle(key: Tensor, value: Tensor) -> str | None:
 
 def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor | None]:
     obstacle = head_size_obstacle(call.key, call.value)
-    backend = routing.choose("attention", *call[:_TENSOR_FIELDS], obstacle=obstacle)
+    tensors: Any = call[:_TENSOR_FIELDS]
+    backend = routing.choose("attention", *tensors, obstacle=obstacle)
     if backend == "torch":
         with autocast.disabled(call.query):
             out, weights = composed.attention(call)

@@ -68,7 +68,7 @@ def probability(name: str, value: float) -> float:
 
 
 def indices(name: str, value: Tensor, like: Tensor) -> Tensor:
-    """An int32 or int64 tensor, as int32. Values too large stay out of range instead of wrapping."""
+    """An int32 or int64 tensor, as int32. Huge values stay out of range instead of wrapping."""
     tensor(name, value, like)
     if value.dtype == torch.int64:
         return value.clamp(-1, 2**31 - 2).int()

@@ -162,7 +162,8 @@ def _save(ctx: Any, args: tuple[Any, ...], outputs: Outputs) -> None:
 
 
 def _gradients(ctx: Any, grad_losses: Tensor) -> Outputs:
-    logits, *rest = (*ctx.saved_tensors, *ctx.options)
+    logits, *rest = ctx.saved_tensors
+    rest += ctx.options
     if backward_needs_torch(grad_losses):
         return torch_gradients(
             lambda x: (composed.cross_entropy(x, *rest),), (logits,), (grad_losses,)

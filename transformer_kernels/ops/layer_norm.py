@@ -233,10 +233,10 @@ def _layer_norm_backward(
 ) -> Outputs:
     """A gradient is computed if its dtype is given."""
     grad_input = layout.empty(total, input_dtype)
-    grad_residual = residual_dtype and layout.empty(total, residual_dtype)
+    grad_residual = layout.empty(total, residual_dtype) if residual_dtype else None
     new = total.new_empty if total.numel() else total.new_zeros
-    grad_weight = weight_dtype and new(total.shape[-1:], dtype=weight_dtype)
-    grad_bias = bias_dtype and new(total.shape[-1:], dtype=bias_dtype)
+    grad_weight = new(total.shape[-1:], dtype=weight_dtype) if weight_dtype else None
+    grad_bias = new(total.shape[-1:], dtype=bias_dtype) if bias_dtype else None
     if backend and total.numel():
         kernels(backend).layer_norm_backward(
             grad_input,

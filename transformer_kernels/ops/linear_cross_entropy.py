@@ -117,7 +117,7 @@ def _linear_cross_entropy_rows(
     wants_matrix: bool,
     wants_bias: bool,
 ) -> Outputs:
-    """Each row's loss and, given `grad_losses`, the wanted gradients; the parameters' in float32."""
+    """Each row's loss and, given `grad_losses`, its gradients; the parameters' in float32."""
     rows, classes = input.size(0), matrix.size(0)
     losses = layout.empty(target, torch.float32)
     grad_input = layout.empty(input) if wants_input else None

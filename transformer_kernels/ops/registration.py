@@ -118,7 +118,7 @@ def differentiable_operator(
     methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(all_gradients)}
     function = type(launcher.__name__.title().replace("_", ""), (torch.autograd.Function,), methods)
     # Skips `Function.apply`'s torch.func handling (3 µs): routing keeps such calls away from here.
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def call(backend: str, training: bool, *args: Any) -> Outputs:
         if _is_traced():

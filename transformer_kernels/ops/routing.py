@@ -34,7 +34,7 @@ pin = _Pin()
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's calls on "triton", "cpp" or "torch", or raise `BackendError` with the reason.
+    """Run this thread's calls on "triton", "cpp" or "torch", or raise `BackendError` and say why.
 
     A backward pass runs where its forward pass did.
     """

@@ -52,7 +52,7 @@ class WordNoise:
             if token in self.starts:
                 keeps = chance >= self.dropout + self.replacement
                 if chance < self.replacement:
-                    noisy.append(self.choices[random.integers(len(self.choices))])
+                    noisy.append(self.choices[int(random.integers(len(self.choices)))])
             if keeps:
                 noisy.append(token)
         return [*noisy, ids[-1]]

@@ -83,13 +83,15 @@ class CachedDecoding:
         def attend_self(cache: list[Tensor], attention: MultiheadAttention, x: Tensor) -> Tensor:
             query, key, value = attention.project(x, x, x)
             out = ops.decode_attention(
-                query, *cache, lengths, key=key, value=value, cache_index=history
-            )  # type: ignore[arg-type]
+                query, cache[0], cache[1], lengths, key=key, value=value, cache_index=history
+            )
             return attention.project_out(out)
 
         def attend_memory(cache: list[Tensor], attention: MultiheadAttention, x: Tensor) -> Tensor:
             query = attention.project_query(x)
-            out = ops.decode_attention(query, *cache, source_lengths, cache_index=sources)  # type: ignore[arg-type]
+            out = ops.decode_attention(
+                query, cache[0], cache[1], source_lengths, cache_index=sources
+            )
             return attention.project_out(out)
 
         model, decoder = self.model, self.model.decoder

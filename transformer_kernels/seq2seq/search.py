@@ -88,7 +88,7 @@ def _best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def beam_search(decoding: Decoding, rules: Rules, beams: int, length_penalty: float) -> Tensor:
-    """A sentence is done at its limit, or when `beams` hypotheses have ended and no live one leads."""
+    """A sentence is done at its limit, or when `beams` hypotheses ended and none alive leads."""
     sentences, tokens, results = rules.start()
     limits, prefixes = rules.limits, results[:, :0]
     scores = torch.zeros(tokens.size(0), device=tokens.device)

@@ -82,7 +82,7 @@ def read_parallel(source: Path | str, target: Path | str) -> list[Pair]:
 
 
 def read_tsv(path: Path | str, fields: tuple[str, str] = ("source", "target")) -> list[Pair]:
-    """A source, a tab and a target a line, unquoted. A first line that has `fields` names columns."""
+    """A source, a tab and a target a line, unquoted. A first line with `fields` is a header."""
     rows = [(line.text.split("\t"), line.origin) for line in _filled(read_lines(path))]
     columns, width = (0, 1), 2
     header = [cell.strip().lower() for cell in rows[0][0]] if rows else []

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ class Trainer:
             vocabulary.word_starts(), settings.word_dropout, settings.word_replacement
         )
         self.parameters = dict(model.named_parameters())
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters.values() if p.dim() > 1]},
             {"params": [p for p in self.parameters.values() if p.dim() == 1], "weight_decay": 0.0},
         ]
@@ -196,7 +197,7 @@ class Trainer:
         return total / max(1, sum(len(target) for _, target in self.validation))
 
     def save(self, folder: Path, bar: tqdm) -> None:
-        """The model that users load is the latest or the mean of the last few, whichever is better."""
+        """Users load the latest model or the mean of the last few, whichever is better."""
         latest = nn.utils.parameters_to_vector(self.parameters.values()).detach()
         if not latest.isfinite().all():
             raise ArgumentError("training diverged and was not saved; lower learning_rate")

@@ -74,7 +74,8 @@ class Translator:
                 [min(default_limit(lengths[i]), self.model.max_length) for i in batch]
             )
             source = padded([sources[i] for i in batch], self.device)
-            generated = self.model.generate(source, **{"max_new_tokens": limits} | options)
+            given: dict[str, Any] = {"max_new_tokens": limits} | options
+            generated = self.model.generate(source, **given)
             for index, ids in zip(batch, generated.tolist(), strict=True):
                 results[index] = self.vocabulary.decode(ids)
         return results

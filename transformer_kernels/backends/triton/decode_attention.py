@@ -1,6 +1,6 @@
 """One new token against a cache. A program owns one split of one key head's positions.
 
-The query heads that share the key head are the rows of one small product, so the cache is read once.
+The query heads that share the key head are the rows of one small product, so it is read once.
 """
 
 import triton

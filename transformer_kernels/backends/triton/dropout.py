@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from ...reference import dropout as specification
-
-Tile = tl.tensor
+from .rows import Tile
 
 _GOLDEN = tl.constexpr(int(specification.GOLDEN))
 _MIX_1 = tl.constexpr(int(specification.MIX_1))

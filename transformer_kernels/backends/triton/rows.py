@@ -5,7 +5,7 @@ once and stays in registers; a wider one is walked more than once, and found in 
 """
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .launch import ceil_div, launch, power_of_two
 
-Tile = tl.tensor
+Tile: TypeAlias = tl.tensor
 
 _SMALLEST_TILE = 2048  # 16 elements a thread at 4 warps
 _WALKING_BLOCK = 4096

@@ -1,6 +1,6 @@
 """Everything that a machine with a GPU should run, offline, on the packages it has.
 
-    python scripts/gpu_session.py [build] [tests] [benchmarks] [sweep] [--output FOLDER]
+    python scripts/run_on_gpu.py [build] [tests] [benchmarks] [sweep] [--output FOLDER]
 
 The default is the first three. A stage stops after 8 minutes, a failure does not stop the next, and
 each writes its results as it goes. Without a GPU it rehearses the same stages on the CPU.
@@ -94,7 +94,7 @@ def main() -> int:
     stages = {stage.__name__: stage for stage in (build, tests, benchmarks, sweep)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="*", help=", ".join(stages))
-    parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-session")
+    parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-run")
     args = parser.parse_args()
     if unknown := set(args.stages) - set(stages):
         parser.error(f"no stage is named {unknown.pop()}")

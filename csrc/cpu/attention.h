@@ -125,15 +125,6 @@ class Masking {
 // A sequence's keys or values from key_begin on, as float32. Padded ones become zeros.
 void read_visible(Panel to, const Tensor& from, const Sequence& sequence, int64_t kv_head);
 
-// Calls body with whether this call's products run on bf16 pairs, as a compile-time flag.
-template <class Body>
-void with_pairs(const Attention& call, Body body) {
-  if constexpr (kHasPairs) {
-    if (call.query.dtype == DType::kBFloat16) return body(std::true_type{});
-  }
-  body(std::false_type{});
-}
-
 // For calls with too few queries to fill the lanes.
 void attend_query_by_query(const Workload& work, const Tensor& out, const Attention& call);
 

@@ -246,7 +246,7 @@ void attention_backward(int threads, Out grad_query, Out grad_key, Out grad_valu
   const Workload work(threads, call);
   const Tensors tensors{grad_query,   grad_key, grad_value, grad_out,
                         grad_weights, out,      stats,      weights};
-  with_pairs(call, [&](auto pairs) {
+  with_pairs(call.query.dtype, [&](auto pairs) {
     if (work.parts > 1 && !grad_mask) return run_split_units<pairs>(work, tensors, call);
     run_whole_units<pairs>(work, tensors, grad_mask, call);
   });

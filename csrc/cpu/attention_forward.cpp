@@ -151,7 +151,7 @@ void attention_forward(int threads, Out out, Out stats, Out weights, const Atten
   if (queries <= kLanes / 2 && !stats && !weights && !call.seed) {
     return attend_query_by_query(work, out, call);
   }
-  with_pairs(call, [&](auto pairs) {
+  with_pairs(call.query.dtype, [&](auto pairs) {
     share_tasks(work.threads, work.units * work.parts,
                 [&] { return Forward<pairs>(work, out, stats, weights, call); });
   });

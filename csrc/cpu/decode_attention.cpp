@@ -13,7 +13,13 @@ template <class T>
 struct KeyList {
   const T *keys[kKeyTile], *values[kKeyTile];
   int count = 0;
+  int64_t to_next = 0;  // a guess at the distance from a key to its like in the next list
 };
+
+template <class T>
+TK_INLINE void prefetch(const T* row, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 3);
+}
 
 // The online softmax of several queries, which share each KeyList while it is in cache.
 class Queries {
@@ -53,6 +59,8 @@ class Queries {
     int64_t i = 0;
     for (; i + 8 * kLanes <= value_dim_; i += 8 * kLanes)
       add_values<8>(slot, list, scores, factor, i, Whole{});
+    for (; i + 4 * kLanes <= value_dim_; i += 4 * kLanes)
+      add_values<4>(slot, list, scores, factor, i, Whole{});
     for (; i + 2 * kLanes <= value_dim_; i += 2 * kLanes)
       add_values<2>(slot, list, scores, factor, i, Whole{});
     for_each_vec(value_dim_ - i, [&](int64_t rest, auto part) {
@@ -65,18 +73,18 @@ class Queries {
   }
 
  private:
-  // Lane l is the query's product with key `first + l`; past the list, the last key repeats.
+  // Lane l is the query's product with key `first + l`, or zero past the list.
   template <class T>
   TK_INLINE Vec dot_products(const float* query, const KeyList<T>& list, int64_t first) const {
-    const T* keys[kLanes];
-    TK_UNROLL for (int l = 0; l < kLanes; ++l) {
-      keys[l] = list.keys[std::min<int64_t>(first + l, list.count - 1)];
-    }
     Vec sums[kLanes] = {};
-    for_each_vec(dim_, [&](int64_t i, auto part) TK_LAMBDA {
-      TK_UNROLL for (int l = 0; l < kLanes; ++l) sums[l] +=
-          load(query + i) * load(keys[l] + i, part);
-    });
+    TK_UNROLL for (int l = 0; l < kLanes; ++l) {
+      if (first + l >= list.count) break;
+      const T *key = list.keys[first + l], *value = list.values[first + l];
+      for_each_vec(dim_, [&](int64_t i, auto part) TK_LAMBDA {
+        sums[l] += load(query + i) * load(key + i, part);
+      });
+      prefetch(value, value_dim_);
+    }
     transpose(sums);
     TK_UNROLL for (int step = kLanes / 2; step > 0; step /= 2) {
       TK_UNROLL for (int l = 0; l < step; ++l) sums[l] += sums[l + step];
@@ -90,6 +98,7 @@ class Queries {
     Vec sums[Vecs] = {};
     for (int key = 0; key < list.count; ++key) {
       const T* value = list.values[key] + column;
+      if (column == 0) prefetch(list.keys[key] + list.to_next, dim_);
       TK_UNROLL for (int v = 0; v < Vecs; ++v) sums[v] +=
           weights[key] * load(value + v * kLanes, part);
     }
@@ -164,6 +173,8 @@ void decode_unit(Queries& queries, const Tensor& out, const Decode& call, int64_
       list.keys[list.count] = vector_at<T>(call.key_cache, row, kv_head, position);
       list.values[list.count] = vector_at<T>(call.value_cache, row, kv_head, position);
     }
+    const Tensor& keys = call.key_cache;
+    list.to_next = first + kKeyTile < length ? kKeyTile * keys.stride(2) : keys.stride(0);
     for (int64_t g = 0; g < group; ++g) queries.attend(g, list, nullptr);
   }
   for (int64_t g = 0; g < group; ++g)
@@ -205,6 +216,7 @@ void attend_unit(Queries& queries, const Tensor& out, const Attention& call, con
       list.keys[list.count] = vector_at<T>(call.key, s.batch, kv_head, s.first_key + key);
       list.values[list.count] = vector_at<T>(call.value, s.batch, kv_head, s.first_key + key);
     }
+    list.to_next = first + kKeyTile < end ? kKeyTile * call.key.stride(2) : call.key.stride(1);
     if (list.count > 0) {
       for_each_query([&](int64_t slot, int64_t head, int64_t query) {
         alignas(64) float bias[kKeyTile];

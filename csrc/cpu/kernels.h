@@ -31,11 +31,11 @@ using CrossEntropy = void(int threads, Out losses, Out grad_logits, In logits, I
                           In class_weight, In grad_losses, float label_smoothing,
                           int64_t ignore_index);
 
-using Project = void(int threads, Out out, In input, In weight, In bias);
+using Product = void(int threads, Out out, In left, In right, In bias, bool accumulates);
 using SpinArithmetic = void(int threads, Out flops, int64_t rounds, bool bfloat16);
 
 #define TK_CPU_KERNELS(X)                    \
-  X(Project, project)                        \
+  X(Product, product)                        \
   X(SpinArithmetic, spin_arithmetic)         \
   X(SoftmaxForward, softmax_forward)         \
   X(SoftmaxBackward, softmax_backward)       \

@@ -6,10 +6,32 @@
 
 namespace tk::TK_ISA {
 
+struct Range {
+  int64_t begin, count;
+  Range from(int64_t skipped, int64_t most) const {
+    return {begin + skipped, std::clamp<int64_t>(count - skipped, 0, most)};
+  }
+};
+
+// Part `index` of `parts` near-equal parts of `total`, cut at multiples of `unit`.
+inline Range part_of(int64_t total, int64_t unit, int64_t index, int64_t parts) {
+  const auto cut = [&](int64_t i) {
+    return std::min(total, ceil_div(total, unit) * i / parts * unit);
+  };
+  return {cut(index), cut(index + 1) - cut(index)};
+}
+
 // Rows of a tensor of any float type, or of a mask.
 struct Matrix {
   const Tensor& tensor;
   int64_t offset, stride, rows, columns;
+
+  Matrix with_rows(Range some) const {
+    return {tensor, offset + some.begin * stride, stride, some.count, columns};
+  }
+  Matrix with_columns(Range some) const {
+    return {tensor, offset + some.begin, stride, rows, some.count};
+  }
 };
 
 inline void expect(Lookahead& ahead, const Matrix& matrix) {
@@ -37,9 +59,7 @@ class OwnedPanel : public Panel {
 inline void read_rows(Panel to, const Matrix& from) {
   with_floats(from.tensor, [to, from](const auto* data) {
     for (int64_t row = 0; row < from.rows; ++row) {
-      const auto* source = data + from.offset + row * from.stride;
-      for_each_vec(from.columns, [&](int64_t i, auto part)
-                                     TK_LAMBDA { store(to.row(row) + i, load(source + i, part)); });
+      convert_padded(to.row(row), data + from.offset + row * from.stride, from.columns);
     }
   });
 }
@@ -69,6 +89,25 @@ void read_transposed(Panel to, const Matrix& from);
 void write_transposed(const Matrix& to, Panel from, const float* factors);
 void add_transposed(const Matrix& to, Panel from);
 
+// Calls body with whether products of this dtype run on bf16 pairs, as a compile-time flag.
+template <class Body>
+void with_pairs(DType dtype, Body body) {
+  if constexpr (kHasPairs) {
+    if (dtype == DType::kBFloat16) return body(std::true_type{});
+  }
+  body(std::false_type{});
+}
+
+// Each two rows become one of bf16 pairs.
+inline void pair_rows(Panel to, Panel from, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; row += 2) {
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      const Vec second = row + 1 < rows ? load(from.row(row + 1) + i) : Vec{};
+      store(to.row(row / 2) + i, pair_lanes(load(from.row(row) + i), second));
+    }
+  }
+}
+
 // An operand of `multiply<Pairs>`: the float32 panel itself, or a copy of it in bf16 pairs.
 template <bool Pairs>
 class Operand {
@@ -79,14 +118,7 @@ class Operand {
 
   // For a product that runs down the panel's rows.
   Panel down_rows(Panel from, int64_t rows, int64_t columns) const {
-    if constexpr (Pairs) {
-      for (int64_t row = 0; row < rows; row += 2) {
-        for (int64_t i = 0; i < columns; i += kLanes) {
-          const Vec second = row + 1 < rows ? load(from.row(row + 1) + i) : Vec{};
-          store(paired_.row(row / 2) + i, pair_lanes(load(from.row(row) + i), second));
-        }
-      }
-    }
+    if constexpr (Pairs) pair_rows(paired_, from, rows, columns);
     return Pairs ? Panel(paired_) : from;
   }
 

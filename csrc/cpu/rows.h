@@ -35,6 +35,12 @@ TK_INLINE void convert(To* to, const From* from, int64_t count) {
                [&](int64_t i, auto part) TK_LAMBDA { store(to + i, load(from + i, part), part); });
 }
 
+// Writes zeros up to a whole vector.
+template <class From>
+TK_INLINE void convert_padded(float* to, const From* from, int64_t count) {
+  for_each_vec(count, [&](int64_t i, auto part) TK_LAMBDA { store(to + i, load(from + i, part)); });
+}
+
 inline void fill(float* to, int64_t count, float value) {
   for_each_vec(count, [&](int64_t i, auto part) TK_LAMBDA { store(to + i, splat(value), part); });
 }
@@ -80,7 +86,7 @@ class Rows {
 
  private:
   void stage(int64_t row) {
-    with_floats(tensor_, [&](auto* data) { convert<float>(buffer_, data + row * width_, width_); });
+    with_floats(tensor_, [&](auto* data) { convert_padded(buffer_, data + row * width_, width_); });
   }
   void unstage(int64_t row) {
     with_floats(tensor_, [&](auto* data) { convert(data + row * width_, +buffer_, width_); });
@@ -154,7 +160,7 @@ struct TwoVecs {
 // accuracy.
 template <class Terms>
 TK_INLINE std::pair<float, float> row_sums(int64_t count, Terms terms) {
-  constexpr int64_t kStretch = 32 * kChains * kLanes;
+  constexpr int64_t kStretch = 8 * kChains * kLanes;
   Vec first{}, second{};
   for (int64_t start = 0; start < count; start += kStretch) {
     Vec a[kChains] = {}, b[kChains] = {};

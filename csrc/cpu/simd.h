@@ -68,6 +68,12 @@ TK_INLINE HalfWordVec to_float16(Vec value) {
   return (HalfWordVec)_mm512_cvtps_ph((__m512)value, _MM_FROUND_TO_NEAREST_INT);
 }
 TK_INLINE HalfWordVec narrow(WordVec value) { return __builtin_convertvector(value, HalfWordVec); }
+TK_INLINE HalfWordVec load_bytes(const void* from, int count) {
+  return (HalfWordVec)_mm256_maskz_loadu_epi8((1u << count) - 1, from);
+}
+TK_INLINE void store_bytes(void* to, HalfWordVec value, int count) {
+  _mm256_mask_storeu_epi8(to, (1u << count) - 1, (__m256i)value);
+}
 
 #elif TK_LANES == 8
 
@@ -125,6 +131,15 @@ TK_INLINE HalfWordVec narrow(WordVec value) { return (HalfWordVec)vmovn_u32((uin
 
 #endif
 
+#if TK_LANES != 16
+inline HalfWordVec load_bytes(const void* from, int count) {
+  HalfWordVec padded{};
+  std::memcpy(&padded, from, count);
+  return padded;
+}
+inline void store_bytes(void* to, HalfWordVec value, int count) { std::memcpy(to, &value, count); }
+#endif
+
 // A lane holds two bf16 numbers as a pair, the first in its low half.
 #ifdef TK_BF16_DOT
 constexpr bool kHasPairs = true;
@@ -157,10 +172,14 @@ TK_INLINE Vec zero_unless(IntVec keep, Vec value) { return (Vec)(keep & (IntVec)
 constexpr int64_t ceil_div(int64_t count, int64_t step) { return (count + step - 1) / step; }
 constexpr int64_t round_up(int64_t count, int64_t step) { return ceil_div(count, step) * step; }
 
-// The bf16 nearest to each lane, ties to even, in the low half.
-TK_INLINE WordVec bfloat16_bits(Vec value) {
+// To nearest, ties to even.
+TK_INLINE HalfWordVec to_bfloat16(Vec value) {
+  if constexpr (kHasPairs) {
+    const Vec twice = pair_neighbours(value, value);
+    return read_bytes<HalfWordVec>(&twice);
+  }
   const WordVec bits = (WordVec)value;
-  return (value == value ? bits + 0x7FFFu + (bits >> 16 & 1u) : bits | 0x400000u) >> 16;
+  return narrow((value == value ? bits + 0x7FFFu + (bits >> 16 & 1u) : bits | 0x400000u) >> 16);
 }
 
 // How much of a vector lies inside a row. Loads give zeros past its end.
@@ -182,10 +201,9 @@ TK_INLINE Vec load(const bool* from, Whole = {}) {
 }
 TK_INLINE Vec load(const float* from, First part) { return load_first(from, part.count); }
 template <class T>
-Vec load(const T* from, First part) {
-  T padded[kLanes] = {};
-  std::memcpy(padded, from, part.count * sizeof(T));
-  return load(padded);
+TK_INLINE Vec load(const T* from, First part) {
+  const HalfWordVec padded = load_bytes(from, part.count * sizeof(T));
+  return load(reinterpret_cast<const T*>(&padded));
 }
 
 // Typed stores, unlike memcpy, tell the compiler that no pointer or size has changed.
@@ -196,17 +214,17 @@ TK_INLINE void store(float* to, Vec value, Whole = {}) {
   *reinterpret_cast<StoredVec*>(to) = value;
 }
 TK_INLINE void store(BFloat16* to, Vec value, Whole = {}) {
-  *reinterpret_cast<StoredHalfWordVec*>(to) = narrow(bfloat16_bits(value));
+  *reinterpret_cast<StoredHalfWordVec*>(to) = to_bfloat16(value);
 }
 TK_INLINE void store(Float16* to, Vec value, Whole = {}) {
   *reinterpret_cast<StoredHalfWordVec*>(to) = to_float16(value);
 }
 TK_INLINE void store(float* to, Vec value, First part) { store_first(to, value, part.count); }
 template <class T>
-void store(T* to, Vec value, First part) {
-  T padded[kLanes];
-  store(padded, value);
-  std::memcpy(to, padded, part.count * sizeof(T));
+TK_INLINE void store(T* to, Vec value, First part) {
+  HalfWordVec padded;
+  store(reinterpret_cast<T*>(&padded), value);
+  store_bytes(to, padded, part.count * sizeof(T));
 }
 
 TK_INLINE Vec pad(Vec value, Whole, float) { return value; }
@@ -272,7 +290,7 @@ TK_INLINE void interleave_rows(Vec (&rows)[kLanes]) {
 TK_INLINE void transpose(Vec (&rows)[kLanes]) {
   interleave_rows<1, 4, 2>(rows);
   interleave_rows<1, 4, 1>(rows);
-  if constexpr (kLanes >= 8) interleave_rows < 4, kLanes<8 ? kLanes : 8, 4 % kLanes>(rows);
+  if constexpr (kLanes >= 8) interleave_rows<4, std::min(kLanes, 8), 4 % kLanes>(rows);
   if constexpr (kLanes >= 16) interleave_rows<8, kLanes, 8 % kLanes>(rows);
 }
 

@@ -6,11 +6,17 @@ namespace {
 // As many rows as the registers hold beside the operands; past 8, addressing them spills instead.
 constexpr int tile_rows(int vecs) { return std::min(8, (kRegisters - vecs - 1) / vecs); }
 
+// Prefetches wait once a few dozen are in flight, so they are spread along the depth.
+constexpr int64_t kStretch = 32;
+
 template <bool Pairs, int Rows, int Vecs>
-TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, Update update) {
+TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, Update update, Lookahead& ahead) {
   Vec sums[Rows][Vecs] = {};
   const float *a = left.data, *b = right.data;
-  _Pragma("GCC unroll 2") for (int64_t k = depth; k > 0; --k) {
+  for (int64_t rest = depth; rest > 0; rest -= kStretch) {
+  const int64_t stretch = std::min(rest, kStretch);
+  ahead.fetch(stretch * Rows * sizeof(float));
+  _Pragma("GCC unroll 2") for (int64_t k = stretch; k > 0; --k) {
     Vec columns[Vecs];
     TK_UNROLL for (int v = 0; v < Vecs; ++v) columns[v] = load(b + v * kLanes);
     TK_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -25,7 +31,7 @@ TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, U
       }
     }
     a += left.depth_stride, b += right.stride;
-  }
+  }}
   const auto finish = [&](auto combine) TK_LAMBDA {
     TK_UNROLL for (int r = 0; r < Rows; ++r) {
       TK_UNROLL for (int v = 0; v < Vecs; ++v) {
@@ -34,13 +40,16 @@ TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, U
       }
     }
   };
-  if (!update.accumulates) {
+  if (!update.accumulates && update.by_column) {
+    finish([&](Vec sum, const float*, int column)
+               TK_LAMBDA { return sum + load(update.by_column + column); });
+  } else if (!update.accumulates) {
     finish([&](Vec sum, const float*, int) TK_LAMBDA { return sum * update.scale; });
-  } else if (!update.column_factors) {
+  } else if (!update.by_column) {
     finish([&](Vec sum, const float* old, int) TK_LAMBDA { return load(old) + sum; });
   } else {
     finish([&](Vec sum, const float* old, int column)
-               TK_LAMBDA { return load(old) * load(update.column_factors + column) + sum; });
+               TK_LAMBDA { return load(old) * load(update.by_column + column) + sum; });
   }
 }
 
@@ -51,9 +60,8 @@ __attribute__((noinline)) void multiply_strip(const Panel& out, const Left& left
                                               int64_t depth, const Update& update,
                                               Lookahead& ahead) {
   for (; row + Rows <= rows; row += Rows) {
-    ahead.fetch(depth * Rows * sizeof(float));
     const Left these{left.data + row * left.row_stride, left.row_stride, left.depth_stride};
-    multiply_tile<Pairs, Rows, Vecs>(out.from_row(row), these, right, depth, update);
+    multiply_tile<Pairs, Rows, Vecs>(out.from_row(row), these, right, depth, update, ahead);
   }
   if constexpr (Rows > 1) {
     constexpr int kFewer = Rows > 4 ? 4 : Rows / 2;
@@ -77,7 +85,7 @@ void multiply(Panel out, Left left, Panel right, int64_t rows, int64_t vecs, int
                                   : multiply_strip<Pairs, kTileVecs>;
     run(out, left, right, 0, rows, depth, update, ahead);
     vecs -= strip, out.data += strip * kLanes, right.data += strip * kLanes;
-    if (update.column_factors) update.column_factors += strip * kLanes;
+    if (update.by_column) update.by_column += strip * kLanes;
   }
 }
 

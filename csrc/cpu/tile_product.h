@@ -34,7 +34,7 @@ class Lookahead {
   void clear() { count_ = current_ = 0, offset_ = 0; }
   void add(const char* start, int64_t row_bytes, int64_t stride, int64_t rows) {
     if (stride == row_bytes) row_bytes *= rows, rows = 1;
-    if (rows > 0 && count_ < kRegions) regions_[count_++] = {start, row_bytes, stride, rows};
+    if (rows > 0 && row_bytes > 0 && count_ < kRegions) regions_[count_++] = {start, row_bytes, stride, rows};
   }
   TK_INLINE void fetch(int64_t bytes_read) {
     int64_t lines = 1 + bytes_read * pace_ / (1024 * kLineBytes);
@@ -62,11 +62,14 @@ class Lookahead {
 struct Update {
   bool accumulates;
   float scale;
-  const float* column_factors;
+  const float* by_column;
 
+  // out = product * scale
   static Update assign(float scale = 1) { return {false, scale, nullptr}; }
-  // out = out * column_factors + product
-  static Update add(const float* column_factors = nullptr) { return {true, 1, column_factors}; }
+  // out = product + offsets
+  static Update offset(const float* offsets) { return {false, 1, offsets}; }
+  // out = out * factors + product
+  static Update add(const float* factors = nullptr) { return {true, 1, factors}; }
 };
 
 // out (rows x vecs vectors) from left (rows x depth) and right (depth x vecs vectors).

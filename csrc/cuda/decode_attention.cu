@@ -93,8 +93,9 @@ __device__ void append(const Problem& p, int sequence, int kv_head, int position
   }
 }
 
+// Unless told how few blocks must fit a multiprocessor, the compiler spills to fit one more.
 template <class T, int Heads, bool Wide>
-__global__ void __launch_bounds__(kThreads) decode_kernel(const Problem p) {
+__global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
   const int chunks = p.group / Heads, line = blockIdx.x / chunks;
   const int split = line % p.splits, kv_head = line / p.splits % p.kv_heads;
   const int sequence = line / p.splits / p.kv_heads;

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import importlib.util
+import math
 import platform
 import shutil
 
 import torch
 
 import transformer_kernels as tk
-from transformer_kernels.backends import cpp
+from transformer_kernels.backends import cpp, products
 
 from . import native
 
@@ -77,5 +78,6 @@ def pinned(name, monkeypatch):
         if name in native.BUILDS:
             native.redirect(name, monkeypatch)
         if name != "default":
+            monkeypatch.setattr(products, "most_rows_for_extension", lambda dtype: math.inf)
             stack.enter_context(tk.use_backend(name if name in ("triton", "torch") else "cpp"))
         yield

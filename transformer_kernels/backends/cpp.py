@@ -16,7 +16,7 @@ attention_forward = extension.attention_forward
 cross_entropy = extension.cross_entropy
 layer_norm_backward = extension.layer_norm_backward
 layer_norm_forward = extension.layer_norm_forward
-project = extension.project
+product = extension.product
 softmax_backward = extension.softmax_backward
 softmax_forward = extension.softmax_forward
 

@@ -1,15 +1,14 @@
 """Matrix products, each on the fastest code that the device has. No autograd and no autocast.
 
-That is torch's own product, except on a CPU in three cases:
+That is torch's own product, except that on a CPU the extension's was measured to win:
 
-- With few rows, a library mostly rearranges the weight, and the extension reads it in place.
-- A CPU without 16-bit dot products multiplies in float32 ten times as fast, conversion included.
-- On AMD cores with AVX-512, torch's float32 library (MKL) reaches half of what oneDNN does.
+- with few rows, where a library mostly rearranges the weight;
+- in a 16-bit dtype for which the CPU has no dot products, where torch is ten times slower;
+- on AMD cores, where MKL leaves AVX-512 unused and oneDNN generates code for each new shape.
 """
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,8 +17,8 @@ from . import kernels, load, why_not_installed
 
 _FEW_ROWS = 192
 _FEW_ROWS_BESIDE_16_BIT_HARDWARE = 8
-_SMALLEST_WEIGHT = 2**17  # below it, the saving is less than a call through Python costs
-_SMALLEST_FOR_ONEDNN = 2**25  # multiplications; it generates code for each new shape
+# Below both of these, the saving is less than a call through Python costs.
+_SMALLEST_WEIGHT, _FEWEST_MULTIPLICATIONS = 2**17, 2**23
 
 
 @functools.cache
@@ -36,30 +35,19 @@ def is_emulated(dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def _has_faster_onednn() -> bool:
-    if why_not_installed("cpp") or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    return load("cpp").extension.is_amd and torch.backends.mkldnn.is_available()
-
-
-def _suits_onednn(multiplications: int) -> bool:
-    is_large = multiplications >= _SMALLEST_FOR_ONEDNN
-    return is_large and _has_faster_onednn() and bool(torch.backends.mkldnn.enabled)
-
-
-def _has_few_rows(rows: int, dtype: torch.dtype) -> bool:
-    if rows <= _FEW_ROWS_BESIDE_16_BIT_HARDWARE:
-        return True
-    return rows <= _FEW_ROWS and (dtype == torch.float32 or is_emulated(dtype))
+def most_rows_for_extension(dtype: torch.dtype) -> float:
+    if why_not_installed("cpp") or dtype == torch.float64:
+        return 0
+    if load("cpp").extension.is_amd or is_emulated(dtype):
+        return math.inf
+    return _FEW_ROWS if dtype == torch.float32 else _FEW_ROWS_BESIDE_16_BIT_HARDWARE
 
 
 def beats_torch(rows: int, weight_size: int, dtype: torch.dtype) -> bool:
     """Whether a plain linear layer on the CPU gains from this module."""
-    if weight_size >= _SMALLEST_WEIGHT and _has_few_rows(rows, dtype):
-        return True
-    if dtype == torch.float32:
-        return _suits_onednn(rows * weight_size)
-    return rows * weight_size >= _SMALLEST_WEIGHT and is_emulated(dtype)
+    fewest = _SMALLEST_WEIGHT if is_emulated(dtype) else _FEWEST_MULTIPLICATIONS
+    is_large = weight_size >= _SMALLEST_WEIGHT or rows * weight_size >= fewest
+    return is_large and rows <= most_rows_for_extension(dtype)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -68,40 +56,34 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
 
 
-def project(backend: str, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias` for a matrix `input`."""
-    rows = input.size(0)
-    is_dense = input.stride(1) == weight.stride(1) == 1
-    if backend == "cpp" and is_dense and _has_few_rows(rows, input.dtype):
-        out = input.new_empty((rows, weight.size(0)))
-        cpp: Any = kernels(backend)
-        cpp.project(out, input, weight, None if bias is None else bias.contiguous())
-        return out
-    return product(input, weight.t(), bias)
+def _on_extension(
+    backend: str, out: Tensor | None, left: Tensor, right: Tensor, bias: Tensor | None
+) -> Tensor | None:
+    """The product, added to `out` if that is given; or None if it is torch's to do."""
+    (rows, depth), columns = left.shape, right.size(1)
+    if backend != "cpp" or rows > most_rows_for_extension(left.dtype) or not rows * depth * columns:
+        return None
+    left = left if 1 in left.stride() else left.contiguous()
+    right = right if 1 in right.stride() else right.contiguous()
+    result = left.new_empty((rows, columns)) if out is None else out
+    bias = None if bias is None else bias.contiguous()
+    kernels(backend).product(result, left, right, bias, out is not None)  # type: ignore[attr-defined]
+    return result
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(backend: str, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, contiguous. The operands are matrices with any strides."""
+    if (out := _on_extension(backend, None, left, right, bias)) is not None:
+        return out
     with torch._C._DisableAutocast():
-        if left.is_cpu and is_emulated(left.dtype):
-            wide_bias = None if bias is None else bias.float()
-            return product(left.float(), right.float(), wide_bias).to(left.dtype)
-        if (
-            left.is_cpu
-            and left.dtype == torch.float32
-            and _suits_onednn(left.numel() * right.size(1))
-        ):
-            weight = right.t() if right.is_contiguous() else right.t().contiguous()
-            bias = None if bias is None else bias.contiguous()
-            return torch.ops.mkldnn._linear_pointwise(left, weight, bias, "none", [], "")
         return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, where `total` is float32."""
-    if left.is_cpu and is_emulated(left.dtype):
-        left, right = left.float(), right.float()
-    if left.dtype == total.dtype and not (left.is_cpu and _has_faster_onednn()):
+def add_product(backend: str, total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where `total` is contiguous float32."""
+    if _on_extension(backend, total, left, right, None) is not None:
+        return
+    if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
-        total += product(left, right)
+        total += product(backend, left, right)

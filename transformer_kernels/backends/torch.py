@@ -60,7 +60,9 @@ def softmax(
     input: Tensor, mask: Tensor | None, scale: float, is_causal: bool, dtype: torch.dtype
 ) -> Tensor:
     if mask is None and not is_causal:
-        return (input if scale == 1 else _widened(input) * scale).softmax(-1).to(dtype)
+        if scale == 1:
+            return input.softmax(-1, dtype)
+        return (_widened(input) * scale).softmax(-1).to(dtype)
     scores = _masked(_widened(input) * scale, mask)
     if is_causal:
         past = torch.ones(input.shape[-2:], dtype=torch.bool, device=input.device).tril()

@@ -54,10 +54,10 @@ def linear(
 
 
 def _torch_is_as_fast(input: Tensor, weight: Tensor, activation: str | None) -> bool:
-    if routing.pin.backend or not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
+    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
         return False
-    if torch.compiler.is_compiling():  # on a CPU the operator chooses by size, at run time
-        return activation is None and not input.is_cpu
+    if not routing.counts_overhead():  # on a CPU the operator chooses by size, at run time
+        return activation is None and not input.is_cpu and not routing.pin.backend
     sizes = weight.shape
     if len(sizes) != 2 or sizes[1] == 0:
         return False
@@ -114,8 +114,8 @@ def _linear_forward(
     if not backend or 0 in shape:
         return input.new_empty(shape), input.new_empty(shape) if keeps_product else None
     if activation == "identity" and seed is None:
-        return _shaped(products.project(backend, as_matrix(input), weight, bias), shape), None
-    product = products.project(backend, as_matrix(input), weight)
+        return _shaped(products.product(backend, as_matrix(input), weight.t(), bias), shape), None
+    product = products.product(backend, as_matrix(input), weight.t())
     out, bias = layout.empty(product) if keeps_product else product, layout.contiguous(bias)
     kernels(backend).activation_forward(out, product, bias, seed, dropout_p, activation)
     return _shaped(out, shape), _shaped(product, shape) if keeps_product else None
@@ -160,9 +160,9 @@ def _linear_backward(
     elif grad_bias is not None:
         torch.sum(upstream, 0, out=grad_bias)
     if wants_input:
-        grad_input = _shaped(products.product(grad_product, weight), input.shape)
+        grad_input = _shaped(products.product(backend, grad_product, weight), input.shape)
     if wants_weight:
-        grad_weight = products.product(grad_product.t(), as_matrix(input))
+        grad_weight = products.product(backend, grad_product.t(), as_matrix(input))
     return grad_input, grad_weight, grad_bias
 
 

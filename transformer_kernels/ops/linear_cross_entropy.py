@@ -130,16 +130,16 @@ def _linear_cross_entropy_rows(
     target, grad_losses = target.contiguous(), layout.contiguous(grad_losses)
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
-        logits = products.project(backend, input[chunk], matrix, bias)
+        logits = products.product(backend, input[chunk], matrix.t(), bias)
         grad_logits, upstream = (
             (None, None) if grad_losses is None else (logits, grad_losses[chunk])
         )
         inputs = (logits, target[chunk], weight, upstream, label_smoothing, ignore_index)
         kernels(backend).cross_entropy(losses[chunk], grad_logits, *inputs)
         if grad_input is not None:
-            grad_input[chunk] = products.product(logits, matrix)
+            grad_input[chunk] = products.product(backend, logits, matrix)
         if grad_matrix is not None:
-            products.add_product(grad_matrix, logits.t(), input[chunk])
+            products.add_product(backend, grad_matrix, logits.t(), input[chunk])
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=torch.float32)
         del logits, grad_logits, inputs  # or two chunks would be alive at once

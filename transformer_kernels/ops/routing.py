@@ -47,12 +47,17 @@ def use_backend(name: str) -> Iterator[None]:
         pin.backend = outer
 
 
+def counts_overhead() -> bool:
+    """Whether a call may go to torch to save Python's time, of which a replay spends none."""
+    return not (pin.backend or torch.compiler.is_compiling() or backends.listener.record)
+
+
 def is_small(input: Tensor, elements: int | None = None) -> bool:
     """Whether the default route should leave to torch an op on `input`, or on so many elements.
 
     Below these sizes a call is all overhead, and torch's is in C++, its backward pass included.
     """
-    if pin.backend or not isinstance(input, Tensor) or torch.compiler.is_compiling():
+    if not (isinstance(input, Tensor) and counts_overhead()):
         return False
     elements = input.numel() if elements is None else elements
     if not input.is_cpu:

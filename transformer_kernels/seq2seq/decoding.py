@@ -32,14 +32,12 @@ class CachedDecoding:
         self.source_lengths = packing.offsets.diff()[self.sources]
         # The memory without holes, so that a length describes each sentence's keys.
         places = torch.arange(packing.length, device=src_ids.device)
-        compact = (packing.offsets[:-1, None] + places).clamp(max=memory.size(0) - 1)
+        compact = (packing.offsets[:-1, None] + places).clamp(max=memory.size(0))
+        memory = F.pad(memory, (0, 0, 0, 1))  # a row to read even if every source is empty
         self.caches: list[tuple[list[Tensor], list[Tensor]]] = []
         for layer in model.decoder.layers:
             projected = layer.multihead_attn.project_memory(memory)
-            fixed = [
-                F.pad(t, (0, 0, 0, 0, 0, 1))[compact].transpose(1, 2).contiguous()
-                for t in projected
-            ]
+            fixed = [t[compact].transpose(1, 2) for t in projected]
             shape = (rows.size(0), fixed[0].size(1), capacity, fixed[0].size(3))
             self.caches.append(([t.new_empty(shape) for t in fixed], fixed))
         self.steps_at_this_count = 0

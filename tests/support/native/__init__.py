@@ -23,20 +23,21 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 CPU_SOURCES = sorted((ROOT / "csrc" / "cpu").glob("*.cpp"))
 HOST = "-DTK_LANES=8 -mavx2 -mfma -mf16c" if platform.machine() == "x86_64" else "-DTK_LANES=4"
+QUICK = "-O1 -fexpensive-optimizations -ffp-contract=fast"  # fuses multiply-adds, as -O2 does
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 # name: (compiler and flags, sources, what runs the program)
 BUILDS = {
     "avx512-emulated": (
-        f"c++ -O1 -DTK_ISA=tested -DTK_LANES=16 -DTK_BF16_DOT -I{HERE}/avx512 -Wno-psabi",
+        f"c++ {QUICK} -mfma -mf16c -DTK_ISA=tested -DTK_LANES=16 -DTK_BF16_DOT -I{HERE}/avx512 -Wno-psabi",
         CPU_SOURCES,
         [],
     ),
     "neon-emulated": (
-        "aarch64-linux-gnu-g++ -O1 -static -DTK_ISA=tested -DTK_LANES=4",
+        f"aarch64-linux-gnu-g++ {QUICK} -static -DTK_ISA=tested -DTK_LANES=4",
         CPU_SOURCES,
         ["qemu-aarch64"],
     ),
-    "sanitized": (f"c++ -Og -DTK_ISA=tested {HOST} {SANITIZERS}", CPU_SOURCES, []),
+    "sanitized": (f"c++ {QUICK} -DTK_ISA=tested {HOST} {SANITIZERS}", CPU_SOURCES, []),
     "cuda-emulated": (
         f"c++ -O1 -I{HERE}/cuda -fsanitize=undefined -fno-sanitize-recover=all",
         [ROOT / "csrc" / "cuda" / "decode_attention.cu"],
@@ -74,7 +75,8 @@ def _build(name):
 def _server(name):
     environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
     command = [*BUILDS[name][2], _build(name)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, env=environment, **pipes)
 
 
 def _integers(*values):
@@ -107,7 +109,7 @@ def _call(name, kernel, *args):
     reply = server.stdout.read(16)
     if not reply:
         _server.cache_clear()
-        raise AssertionError(f"the {name} build died in {kernel}; see its standard error")
+        raise AssertionError(f"the {name} build died in {kernel}: {server.stderr.read().decode()}")
     status, length = struct.unpack("<2q", reply)
     message = server.stdout.read(length).decode()
     for storage in storages.values():
@@ -125,5 +127,5 @@ def redirect(name, monkeypatch):
 
         monkeypatch.setattr(cpp, "decode_attention", decode)
         return
-    for kernel in ("project", *(kernel for kernel in vars(Kernels) if not kernel.startswith("_"))):
+    for kernel in ("product", *(kernel for kernel in vars(Kernels) if not kernel.startswith("_"))):
         monkeypatch.setattr(cpp, kernel, functools.partial(_call, name, kernel))

@@ -45,4 +45,10 @@ TK_STAND_IN __m512bh _mm512_permutexvar_epi16(__m512i order, __m512i a)
 TK_STAND_IN void _mm512_mask_storeu_ps(float* to, uint16_t mask, __m512 a) {
   for (int i = 0; i < 16; ++i) if (mask >> i & 1) to[i] = a[i];
 }
+typedef uint8_t Bytes __attribute__((vector_size(32)));
+TK_STAND_IN Bytes _mm256_maskz_loadu_epi8(uint32_t mask, const void* from)
+  TK_BY_LANE(Bytes, 32, mask >> i & 1 ? static_cast<const uint8_t*>(from)[i] : 0)
+TK_STAND_IN void _mm256_mask_storeu_epi8(void* to, uint32_t mask, __m256i a) {
+  for (int i = 0; i < 32; ++i) if (mask >> i & 1) static_cast<uint8_t*>(to)[i] = ((Bytes)a)[i];
+}
 // clang-format on

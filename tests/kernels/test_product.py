@@ -1,0 +1,53 @@
+"""The extension's matrix product, on each of its paths."""
+
+import itertools
+
+import pytest
+import torch
+
+from transformer_kernels.backends import products
+
+from ..support.accuracy import array, assert_accurate
+
+# (rows, depth, columns): few rows by dots and by tiles, then several blocks, slabs and tasks.
+SHAPES = [(1, 1, 1), (7, 33, 101), (40, 130, 150), (101, 70, 64), (70, 531, 83), (66, 9, 4200)]
+
+
+@pytest.fixture(autouse=True)
+def _only_the_extension(backend):
+    if backend in ("triton", "torch", "default"):
+        pytest.skip("these use torch's product")
+
+
+def matrix(rows, columns, dtype, is_transposed):
+    """Starts one element into a wider buffer."""
+    shape = (columns, rows) if is_transposed else (rows, columns)
+    values = torch.randn(shape[0], shape[1] + 3, dtype=dtype)[:, 1:-2]
+    return values.t() if is_transposed else values
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
+def test_every_layout(dtype, rows, depth, columns):
+    bias = torch.randn(columns, dtype=dtype)
+    for layouts in itertools.product((False, True), repeat=2):
+        left, right = matrix(rows, depth, dtype, layouts[0]), matrix(depth, columns, dtype, layouts[1])
+        exact = array(left) @ array(right) + array(bias)
+        plain = torch.addmm(bias, left, right)
+        assert_accurate(products.product("cpp", left, right, bias), plain, exact, str(layouts))
+
+
+@pytest.mark.parametrize("columns", [32, 37])
+def test_adding_to_float32(dtype, columns):
+    total, left, right = torch.randn(60, columns), torch.randn(600, 60), torch.randn(600, columns)
+    left, right = left.to(dtype).t(), right.to(dtype)
+    exact = array(total) + array(left) @ array(right)
+    plain = total.addmm(left.float(), right.float())
+    products.add_product("cpp", total, left, right)
+    assert_accurate(total, plain, exact)
+
+
+def test_many_rows_and_expanded_operands():
+    left, right = torch.randn(4200, 8), torch.randn(1, 1).expand(8, 20)
+    torch.testing.assert_close(products.product("cpp", left, right), left @ right)
+    left, right = left[:1].expand(70, -1), torch.randn(8, 1).expand(-1, 20)
+    torch.testing.assert_close(products.product("cpp", left, right), left @ right)

@@ -1,5 +1,7 @@
 """`Seq2SeqTransformer`: generation, the forward pass, and the default training step."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,16 +15,25 @@ from transformer_kernels.seq2seq import Seq2SeqTransformer
 from transformer_kernels.seq2seq.settings import Settings
 
 from .bench_training import compare_steps, layer_flops
+from .harness import ctranslate2_process
 from .harness.cases import F32, arrays, main_dtype, padding_mask, sentences, sizes
 from .harness.comparison import EAGER, NUMPY, OURS, Comparison
 from .harness.gpu_peers import optional
-from .stock_seq2seq import StockSeq2Seq, as_ctranslate2, as_marian
+from .stock_seq2seq import StockSeq2Seq, as_marian, save_for_ctranslate2
 
 VOCABULARY, SOURCE_LENGTH, NEW_TOKENS = 10_000, 20, 24
 
 
+@pytest.fixture
+def stack() -> Iterator[ExitStack]:
+    with ExitStack() as opened:
+        yield opened
+
+
 @sizes("batch, beams", [(1, 1)], [(1, 5), (32, 1), (32, 5)])
-def bench_generation(compare: Comparison, tmp_path: Path, batch: int, beams: int) -> None:
+def bench_generation(
+    compare: Comparison, stack: ExitStack, tmp_path: Path, batch: int, beams: int
+) -> None:
     """Random weights, and a fixed number of new tokens, so that every contender does equal work."""
     dtype = main_dtype(compare.device)
     model = Seq2SeqTransformer(VOCABULARY, VOCABULARY, norm_first=False, positions="concatenated")
@@ -40,21 +51,17 @@ def bench_generation(compare: Comparison, tmp_path: Path, batch: int, beams: int
             source, num_beams=beams, suppress_tokens=[0, 1], **lengths
         )[:, 1:]
     if optional("ctranslate2") and not compare.on_gpu:
-        translator, text = (
-            as_ctranslate2(model, tmp_path),
-            [[*map(str, row)] for row in source.tolist()],
+        save_for_ctranslate2(model, tmp_path)
+        translate = stack.enter_context(
+            ctranslate2_process.translator(tmp_path, torch.get_num_threads())
         )
         options = {
+            "beam_size": beams,
             "min_decoding_length": NEW_TOKENS,
             "max_decoding_length": NEW_TOKENS,
             "suppress_sequences": [["0"], ["1"]],
         }
-
-        def translate() -> Tensor:
-            results = translator.translate_batch(text, beam_size=beams, **options)
-            return torch.tensor([[*map(int, result.hypotheses[0])] for result in results])
-
-        calls["CTranslate2"] = translate
+        calls["CTranslate2"] = lambda: torch.tensor(translate(source.tolist(), **options))
 
     @torch.no_grad()
     def likelihood(call: Any) -> Tensor:
@@ -119,7 +126,7 @@ def bench_default_step(compare: Comparison, request: pytest.FixtureRequest) -> N
         lambda m: m.loss(source, target),
         F32,
         flops,
-    )  # type: ignore[operator]
+    )
 
 
 @torch.no_grad()

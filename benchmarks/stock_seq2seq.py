@@ -124,7 +124,7 @@ def as_marian(model: Seq2SeqTransformer) -> Any:
     return marian.to(model.position_table)
 
 
-def as_ctranslate2(model: Seq2SeqTransformer, folder: Path) -> Any:
+def save_for_ctranslate2(model: Seq2SeqTransformer, folder: Path) -> None:
     """Its tokens are the ids as text. For a post-norm model."""
     import ctranslate2
 
@@ -171,6 +171,3 @@ def as_ctranslate2(model: Seq2SeqTransformer, folder: Path) -> Any:
     spec.validate()
     spec.optimize()
     spec.save(str(folder))
-    return ctranslate2.Translator(
-        str(folder), compute_type="float32", intra_threads=torch.get_num_threads()
-    )

@@ -55,12 +55,21 @@ def test_any_number_of_threads(threads, bias):
     assert torch.equal(work(0), work(0))
 
 
-def test_the_products_that_other_processors_get(monkeypatch):
-    monkeypatch.setattr(products, "_has_faster_onednn", lambda: True)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_torchs_products_under_our_kernels(monkeypatch, autocast):
+    monkeypatch.setattr(products, "most_rows_for_extension", lambda dtype: 0)
     with tk.use_backend("cpp"):
         x, weight, bias = test_linear.operands(torch.float32, (2, 200), 300, 400)
         test_linear.check(x, weight, bias)
         test_linear.check(x.mT.contiguous().mT, weight.repeat(1, 2)[:, :300], bias, "gelu")
+        leaves = [x.requires_grad_(), weight.requires_grad_()]
+        target = torch.randint(400, (2, 200))
+        with torch.autocast("cpu", enabled=autocast):
+            ours = tk.linear_cross_entropy(x, weight, target)
+            plain = torch.nn.functional.cross_entropy((x @ weight.t()).mT, target)
+        results = [(loss, *torch.autograd.grad(loss, leaves)) for loss in (ours, plain)]
+        for found, expected in zip(*results, strict=True):
+            assert (found - expected).norm() < (1e-2 if autocast else 1e-5) * expected.norm()
 
 
 def test_a_failed_allocation_is_an_exception():

@@ -67,24 +67,24 @@ void with_activation(std::string_view name, bool drops, Body body) {
 void activation_forward(int threads, Out out, In input, In bias, In seed, double dropout_p,
                         std::string_view name) {
   const int64_t width = input.size(-1), rows = input.rows();
-  const Parameter biases(bias, width, 0);
-  const float* shift = biases;
+  const Parameter biases(bias, 0);
+  const auto shift = biases.view();
   with_activation(name, bool(seed), [&](auto activation, auto drops) {
-    split_evenly(
-        threads_for(threads, rows, rows * width), rows, [=](int, int64_t begin, int64_t end) {
-          const Dropout dropout(seed, dropout_p);
-          Rows inputs(input), outs(out);
-          for (int64_t row = begin; row < end; ++row) {
-            const float* x = inputs.read(row);
-            float* y = outs.begin_write(row);
-            const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
-            for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
-              const Vec value = activation.value(load(x + i, part) + load(shift + i, part));
-              store(y + i, drops ? value * dropout.factors(hash, i) : value, part);
-            });
-            outs.end_write(row);
-          }
-        });
+    split_evenly(threads_for(threads, rows, rows * width), rows,
+                 [=](int, int64_t begin, int64_t end) {
+                   const Dropout dropout(seed, dropout_p);
+                   Rows inputs(input), outs(out);
+                   for (int64_t row = begin; row < end; ++row) {
+                     const float* x = inputs.read(row);
+                     float* y = outs.begin_write(row);
+                     const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
+                     for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+                       const Vec value = activation.value(load(x + i, part) + shift.at(i, part));
+                       store(y + i, drops ? value * dropout.factors(hash, i) : value, part);
+                     });
+                     outs.end_write(row);
+                   }
+                 });
   });
 }
 
@@ -92,8 +92,8 @@ void activation_backward(int threads, Out grad_input, Out grad_bias, In grad_out
                          In seed, double dropout_p, std::string_view name) {
   const int64_t width = grad_out.size(-1), rows = grad_out.rows();
   const int shares = threads_for(threads, rows, rows * width);
-  const Parameter biases(bias, width, 0);
-  const float* shift = biases;
+  const Parameter biases(bias, 0);
+  const auto shift = biases.view();
   ColumnSums bias_sums(shares, width);
   with_activation(name, bool(seed), [&](auto activation, auto drops) {
     split_evenly(shares, rows, [=, &bias_sums](int share, int64_t begin, int64_t end) {
@@ -107,7 +107,7 @@ void activation_backward(int threads, Out grad_input, Out grad_bias, In grad_out
         for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
           Vec grad = load(dy + i, part);
           if (drops) grad *= dropout.factors(hash, i);
-          grad = activation.gradient(grad, load(x + i, part), load(shift + i, part));
+          grad = activation.gradient(grad, load(x + i, part), shift.at(i, part));
           store(dx + i, grad, part);
           store(grad_shift + i, load(grad_shift + i) + grad);
         });

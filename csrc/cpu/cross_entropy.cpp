@@ -12,12 +12,11 @@ namespace tk::TK_ISA {
 void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In target, In class_weight,
                    In grad_losses, float label_smoothing, int64_t ignore_index) {
   const int64_t classes = logits.size(-1), rows = logits.rows();
-  const Parameter class_weights(class_weight, classes, 1);
-  const float* weight = class_weights;
+  const Parameter class_weights(class_weight, 1);
+  const auto weight = class_weights.view();
   const float spread = label_smoothing / classes;
-  const float spread_mass = spread * row_sum(classes, [&](int64_t i, auto part) TK_LAMBDA {
-                              return load(weight + i, part);
-                            });
+  const float spread_mass =
+      spread * row_sum(classes, [&](int64_t i, auto part) TK_LAMBDA { return weight.at(i, part); });
   share_tasks(threads_for(threads, rows, rows * classes), rows, [&] {
     return [=, inputs = Rows(logits), grads = Rows(grad_logits),
             buffer = Buffer(classes)](int64_t row) mutable {
@@ -47,7 +46,7 @@ void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In targe
       float loss = mass * std::log(total) + target_mass * (top - x[label]);
       if (label_smoothing > 0) {
         loss += spread * row_sum(classes, [&](int64_t i, auto part) TK_LAMBDA {
-                  return (top - load(x + i, part)) * load(weight + i, part);
+                  return (top - load(x + i, part)) * weight.at(i, part);
                 });
       }
       losses.as<float>()[row] = loss;
@@ -56,7 +55,7 @@ void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In targe
       const float upstream = grad_losses.as<float>()[row];
       const float per_power = upstream * mass / total, per_weight = upstream * spread;
       for_each_vec(classes, [&](int64_t i, auto part) TK_LAMBDA {
-        store(dx + i, load(powers + i) * per_power - load(weight + i, part) * per_weight, part);
+        store(dx + i, load(powers + i) * per_power - weight.at(i, part) * per_weight, part);
       });
       dx[label] -= upstream * target_mass;
       grads.end_write(row);

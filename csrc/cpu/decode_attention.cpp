@@ -80,9 +80,8 @@ class Queries {
     TK_UNROLL for (int l = 0; l < kLanes; ++l) {
       if (first + l >= list.count) break;
       const T *key = list.keys[first + l], *value = list.values[first + l];
-      for_each_vec(dim_, [&](int64_t i, auto part) TK_LAMBDA {
-        sums[l] += load(query + i) * load(key + i, part);
-      });
+      for_each_vec(dim_, [&](int64_t i, auto part)
+                             TK_LAMBDA { sums[l] += load(query + i) * load(key + i, part); });
       prefetch(value, value_dim_);
     }
     transpose(sums);

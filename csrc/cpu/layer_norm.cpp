@@ -14,8 +14,8 @@ constexpr int64_t kWidestPrefetched = 2048;
 void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In residual,
                         In weight, In bias, In seed, double dropout_p, float eps, bool rms) {
   const int64_t width = input.size(-1), rows = input.rows();
-  const Parameter weights(weight, width, 1), biases(bias, width, 0);
-  const float *gain = weights, *shift = biases;
+  const Parameter weights(weight, 1), biases(bias, 0);
+  const auto gain = weights.view(), shift = biases.view();
   split_evenly(
       threads_for(threads, rows, rows * width), rows, [=](int, int64_t begin, int64_t end) {
         const Dropout dropout(seed, dropout_p);
@@ -61,7 +61,7 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
           for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
             if (width <= kWidestPrefetched) next_input(i), next_other(i);
             const Vec normal = (load(x + i, part) - mean) * inverse;
-            store(y + i, normal * load(gain + i, part) + load(shift + i, part), part);
+            store(y + i, normal * gain.at(i, part) + shift.at(i, part), part);
           });
           outs.end_write(row);
         }
@@ -73,12 +73,13 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
                          In seed, double dropout_p, bool rms) {
   const int64_t width = total.size(-1), rows = total.rows();
   const int shares = threads_for(threads, rows, rows * width);
-  const Parameter weights(weight, width, 1);
+  const Parameter weights(weight, 1);
   ColumnSums weight_sums(shares, width), bias_sums(shares, width);
   split_evenly(
       shares, rows, [=, &weights, &weight_sums, &bias_sums](int share, int64_t begin, int64_t end) {
         const Dropout dropout(seed, dropout_p);
-        const float per_element = 1.0f / width, *gain = weights;
+        const float per_element = 1.0f / width;
+        const auto gain = weights.view();
         Rows grad_inputs(grad_input), grad_residuals(grad_residual);
         Rows grad_outs(grad_out), grad_totals(grad_total), totals(total);
         float *grad_gain = weight_sums.start(share), *grad_shift = bias_sums.start(share);
@@ -88,7 +89,7 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
           const Prefetch next_dy = grad_outs.after(row), next_x = totals.after(row);
           const auto sums = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
             if (width <= kWidestPrefetched) next_dy(i);
-            const Vec grad = load(dy + i, part), scale = load(gain + i, part);
+            const Vec grad = load(dy + i, part), scale = gain.at(i, part);
             const Vec weighted = grad * ((load(x + i, part) - mean) * inverse);
             store(grad_gain + i, load(grad_gain + i) + weighted);
             store(grad_shift + i, load(grad_shift + i) + grad);
@@ -104,7 +105,7 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
             for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
               if (width <= kWidestPrefetched) next_x(i);
               const Vec normal = (load(x + i, part) - mean) * inverse;
-              Vec grad = load(dy + i, part) * load(gain + i, part) - along_ones;
+              Vec grad = load(dy + i, part) * gain.at(i, part) - along_ones;
               grad = (grad - normal * along_normal) * inverse;
               if (extra) grad += load(extra + i, part);
               if (dskip) store(dskip + i, grad, part);

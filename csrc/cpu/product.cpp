@@ -9,8 +9,8 @@ namespace {
 constexpr int kPanelColumns = kTileVecs * kLanes;
 constexpr int64_t kSlabDepth = 512;
 constexpr int64_t kSlabFloats = kLanes * 8192;  // half of L2: 512 KB with AVX-512
-constexpr int64_t kBlockRows = 48;  // whole tiles of every height
-constexpr int64_t kMostTaskRows = 2048;  // enough to repay the packing
+constexpr int64_t kBlockRows = 48;              // whole tiles of every height
+constexpr int64_t kMostTaskRows = 2048;         // enough to repay the packing
 
 // A matrix that is dense along its rows or down its columns.
 struct Factor {
@@ -42,7 +42,8 @@ struct Grid {
       const int64_t height = ceil_div(rows, down), width = ceil_div(panels, across) * kPanelColumns;
       const int64_t cost = waves * (height + kReading) * (width + kReading);
       if (cost >= best) continue;
-      best = cost, row_parts = down, column_parts = across, most_rows = height, most_columns = width;
+      best = cost, row_parts = down, column_parts = across, most_rows = height,
+      most_columns = width;
     }
   }
   int64_t row_parts = 1, column_parts = 1, most_rows = 0, most_columns = 0;
@@ -72,10 +73,13 @@ class Worker {
 
   void operator()(int64_t task) {
     const Grid& grid = call_.grid;
-    const Range rows = part_of(call_.out.tensor.size(0), 1, task / grid.column_parts, grid.row_parts);
-    const Range columns =
-        part_of(call_.out.tensor.size(1), kPanelColumns, task % grid.column_parts, grid.column_parts);
-    const auto slab_at = [&](int64_t i) { return part_of(call_.depth, 2 * kLanes, i, call_.slabs); };
+    const Range rows =
+        part_of(call_.out.tensor.size(0), 1, task / grid.column_parts, grid.row_parts);
+    const Range columns = part_of(call_.out.tensor.size(1), kPanelColumns, task % grid.column_parts,
+                                  grid.column_parts);
+    const auto slab_at = [&](int64_t i) {
+      return part_of(call_.depth, 2 * kLanes, i, call_.slabs);
+    };
     for (int64_t slab = 0; slab < call_.slabs; ++slab) {
       const Range inner = slab_at(slab);
       for (int64_t done = 0; done < rows.count; done += kBlockRows) {

@@ -6,15 +6,15 @@ namespace tk::TK_ISA {
 namespace {
 
 constexpr int kOutputs = 48;  // weight rows at a time: whole tiles, and whole cache lines of output
-constexpr int kDepth = 128;  // of the inputs at a time, which then stay in L1
+constexpr int kDepth = 128;   // of the inputs at a time, which then stay in L1
 constexpr int kMostDotRows = kRegisters == 16 ? 5 : 8;
 constexpr int kMostTileRows = 64;
 
-// Every one of Rows inputs against two weight rows, with the lanes along the depth.
+// Every one of Rows inputs against a few weight rows, with the lanes along the depth.
 template <int Rows, class T>
 void dot_products(float* out, Panel inputs, const T* weight, int64_t stride, int64_t outputs,
                   int64_t depth) {
-  constexpr int kAtOnce = Rows <= 2 ? 4 : 2;
+  constexpr int kAtOnce = std::min(4, (kRegisters - 1) / (Rows + 1));
   for (int64_t first = 0; first < outputs; first += kAtOnce) {
     const T* rows[kAtOnce];
     TK_UNROLL for (int n = 0; n < kAtOnce; ++n) rows[n] =

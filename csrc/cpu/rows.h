@@ -101,16 +101,27 @@ class Rows {
 // A weight or bias as float32, or a constant where there is none.
 class Parameter {
  public:
-  Parameter(const Tensor& tensor, int64_t width, float absent)
-      : rows_(tensor), constant_(tensor ? 0 : width), data_(tensor ? rows_.read(0) : constant_) {
-    if (!tensor) fill(constant_, width, absent);
+  // For inner loops to hold by value. A constant is one vector, read again and again.
+  struct View {
+    const float* data;
+    int64_t index_mask;
+    float operator[](int64_t i) const { return data[i & index_mask]; }
+    template <class Part>
+    TK_INLINE Vec at(int64_t i, Part part) const {
+      return load(data + (i & index_mask), part);
+    }
+  };
+
+  Parameter(const Tensor& tensor, float absent)
+      : rows_(tensor), view_{tensor ? rows_.read(0) : constant_, tensor ? -1 : 0} {
+    store(constant_, splat(absent));
   }
-  operator const float*() const { return data_; }
+  View view() const { return view_; }
 
  private:
   Rows rows_;
-  Buffer constant_;
-  const float* data_;
+  float constant_[kLanes];
+  View view_;
 };
 
 // The gradient of a weight or bias. Each thread adds a few rows into `recent` and then folds that
@@ -160,7 +171,7 @@ struct TwoVecs {
 // accuracy.
 template <class Terms>
 TK_INLINE std::pair<float, float> row_sums(int64_t count, Terms terms) {
-  constexpr int64_t kStretch = 8 * kChains * kLanes;
+  constexpr int64_t kStretch = 32 * kChains * kLanes;
   Vec first{}, second{};
   for (int64_t start = 0; start < count; start += kStretch) {
     Vec a[kChains] = {}, b[kChains] = {};

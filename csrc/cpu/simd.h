@@ -163,9 +163,17 @@ Vec pair_lanes(Vec, Vec);
 #endif
 
 TK_INLINE Vec splat(float value) { return value - Vec{}; }
-// Both give `b` if either is NaN.
+// Both give `b` if either is NaN. Given a constant, GCC would compare and blend instead.
+#if defined(__AVX512F__)
+TK_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+TK_INLINE Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+#elif TK_LANES == 8
+TK_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+TK_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 TK_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 TK_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 TK_INLINE Vec abs(Vec a) { return (Vec)((WordVec)a & 0x7FFFFFFFu); }
 TK_INLINE Vec zero_unless(IntVec keep, Vec value) { return (Vec)(keep & (IntVec)value); }
 

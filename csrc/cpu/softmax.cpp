@@ -1,6 +1,8 @@
 // A thread owns whole rows. Only the first pass over a row reads memory; the rest find it in cache.
+#include <array>
+
 #include "kernels.h"
-#include "rows.h"
+#include "panels.h"
 #include "vector_math.h"
 
 namespace tk::TK_ISA {
@@ -31,58 +33,91 @@ class MaskCursor {
   int64_t offset_ = 0;
 };
 
+// Each pass waits for a reduction of the one before. Narrow rows take each pass in groups, so that
+// one row's wait is another's work.
+constexpr int64_t kMostInGroup = 8, kGroupElements = 2048;
+
+void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64_t begin,
+                  int64_t end) {
+  const int64_t width = input.size(-1);
+  const int64_t group = std::clamp<int64_t>(kGroupElements / width, 1, kMostInGroup);
+  Rows inputs(input), outs(out);
+  MaskCursor cursor(mask, input, begin);
+  const OwnedPanel scratch(group, width);
+  int64_t counts[kMostInGroup];
+  float tops[kMostInGroup], totals[kMostInGroup];
+  for (int64_t first = begin; first < end; first += group) {
+    const int64_t rows = std::min(group, end - first);
+    for (int64_t r = 0; r < rows; ++r, cursor.advance()) {
+      counts[r] = is_causal ? std::min(width, (first + r) % input.size(-2) + 1) : width;
+      const float* x = inputs.read(first + r);
+      const auto keep_scores = [&, scores = scratch.row(r)](auto biased) TK_LAMBDA {
+        tops[r] = row_max(counts[r], [&](int64_t i, auto part) TK_LAMBDA {
+          const Vec score = biased(load(x + i, part) * scale, i, part);
+          store(scores + i, score);
+          return score;
+        });
+      };
+      if (!mask) {
+        keep_scores([](Vec scaled, int64_t, auto) TK_LAMBDA { return scaled; });
+      } else {
+        with_mask(mask, [&](const auto* data) TK_LAMBDA {
+          keep_scores([bias = data + cursor.offset()](Vec scaled, int64_t i, auto part)
+                          TK_LAMBDA { return add_bias(scaled, load(bias + i, part)); });
+        });
+      }
+    }
+    for (int64_t r = 0; r < rows; ++r) {
+      const float top = (mask || is_causal) && tops[r] == -kInfinity ? 0 : tops[r];
+      const Prefetch next = inputs.after(first + r + group - 1), own = outs.after(first + r - 1);
+      totals[r] = row_sum(counts[r], [&, scores = scratch.row(r)](int64_t i, auto) TK_LAMBDA {
+        next(i), own(i);
+        const Vec power = exp(load(scores + i) - top);
+        store(scores + i, power);
+        return power;
+      });
+    }
+    for (int64_t r = 0; r < rows; ++r) {
+      const float factor = totals[r] == 0 ? 0 : 1 / totals[r], *powers = scratch.row(r);
+      float* y = outs.begin_write(first + r);
+      for_each_vec(counts[r], [&](int64_t i, auto part)
+                                  TK_LAMBDA { store(y + i, load(powers + i) * factor, part); });
+      if (counts[r] < width) fill(y + counts[r], width - counts[r], 0);
+      outs.end_write(first + r);
+    }
+  }
+}
+
+// The likeliest element's gradient nearly cancels against this, so short float32 sums are added up
+// in doubles.
+TK_INLINE float weighted_mean(const float* values, const float* weights, int64_t count) {
+  typedef double Wide __attribute__((vector_size(4 * kLanes)));
+  typedef float Half __attribute__((vector_size(2 * kLanes)));
+  constexpr int64_t kStretch = 8 * kLanes;
+  Wide total{};
+  for (int64_t start = 0; start < count; start += kStretch) {
+    Vec sum{};
+    for_each_vec(std::min(kStretch, count - start), [&](int64_t i, auto part) TK_LAMBDA {
+      sum += load(values + start + i, part) * load(weights + start + i, part);
+    });
+    const auto [low, high] = read_bytes<std::array<Half, 2>>(&sum);
+    total += __builtin_convertvector(low, Wide) + __builtin_convertvector(high, Wide);
+  }
+  auto lanes = read_bytes<std::array<double, kLanes / 2>>(&total);
+  TK_UNROLL for (int step = kLanes / 4; step > 0; step /= 2) {
+    TK_UNROLL for (int lane = 0; lane < step; ++lane) lanes[lane] += lanes[lane + step];
+  }
+  return lanes[0];
+}
+
 }  // namespace
 
 void softmax_forward(int threads, Out out, In input, In mask, float scale, bool is_causal) {
-  const int64_t width = input.size(-1), rows = input.rows();
-  const bool hides = mask || is_causal, is_plain = !mask && scale == 1;
-  split_evenly(
-      threads_for(threads, rows, rows * width), rows, [=](int, int64_t begin, int64_t end) {
-        Rows inputs(input), outs(out);
-        MaskCursor cursor(mask, input, begin);
-        const Buffer buffer(width);
-        float* const scratch = buffer;
-        for (int64_t row = begin; row < end; ++row, cursor.advance()) {
-          const int64_t count = is_causal ? std::min(width, row % input.size(-2) + 1) : width;
-          const float* x = inputs.read(row);
-          const auto keep_scores = [&](auto score) TK_LAMBDA {
-            return row_max(count, [&](int64_t i, auto part) TK_LAMBDA {
-              const Vec value = score(load(x + i, part) * scale, i, part);
-              store(scratch + i, value);
-              return value;
-            });
-          };
-          float top;
-          if (is_plain) {
-            top = row_max(count, [&](int64_t i, auto part) TK_LAMBDA { return load(x + i, part); });
-          } else if (!mask) {
-            top = keep_scores([](Vec scaled, int64_t, auto) TK_LAMBDA { return scaled; });
-          } else {
-            with_mask(mask, [&](const auto* data) TK_LAMBDA {
-              const auto* bias = data + cursor.offset();
-              top = keep_scores([&](Vec scaled, int64_t i, auto part)
-                                    TK_LAMBDA { return add_bias(scaled, load(bias + i, part)); });
-            });
-          }
-          if (hides && top == -kInfinity) top = 0;
-
-          const float* scores = is_plain ? x : scratch;
-          const Prefetch next_input = inputs.after(row), this_out = outs.after(row - 1);
-          const float total = row_sum(count, [&](int64_t i, auto part) TK_LAMBDA {
-            next_input(i), this_out(i);
-            const Vec power = exp(load(scores + i, part) - top);
-            store(scratch + i, power);
-            return power;
-          });
-
-          const float factor = total == 0 ? 0 : 1 / total;
-          float* y = outs.begin_write(row);
-          for_each_vec(count, [&](int64_t i, auto part)
-                                  TK_LAMBDA { store(y + i, load(scratch + i) * factor, part); });
-          if (count < width) fill(y + count, width - count, 0);
-          outs.end_write(row);
-        }
-      });
+  const int64_t rows = input.rows();
+  split_evenly(threads_for(threads, rows, input.numel()), rows,
+               [&](int, int64_t begin, int64_t end) {
+                 softmax_rows(out, input, mask, scale, is_causal, begin, end);
+               });
 }
 
 void softmax_backward(int threads, Out grad_input, In grad_out, In out, float scale) {
@@ -92,9 +127,7 @@ void softmax_backward(int threads, Out grad_input, In grad_out, In out, float sc
                  Rows grad_inputs(grad_input), grad_outs(grad_out), outs(out);
                  for (int64_t row = begin; row < end; ++row) {
                    const float *dy = grad_outs.read(row), *y = outs.read(row);
-                   const float mean = row_sum(width, [&](int64_t i, auto part) TK_LAMBDA {
-                     return load(dy + i, part) * load(y + i, part);
-                   });
+                   const float mean = weighted_mean(dy, y, width);
                    float* dx = grad_inputs.begin_write(row);
                    const Prefetch next_dy = grad_outs.after(row), next_y = outs.after(row);
                    for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {

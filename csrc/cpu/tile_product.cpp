@@ -10,28 +10,30 @@ constexpr int tile_rows(int vecs) { return std::min(8, (kRegisters - vecs - 1) /
 constexpr int64_t kStretch = 32;
 
 template <bool Pairs, int Rows, int Vecs>
-TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, Update update, Lookahead& ahead) {
+TK_INLINE void multiply_tile(Panel out, Left left, Panel right, int64_t depth, Update update,
+                             Lookahead& ahead) {
   Vec sums[Rows][Vecs] = {};
   const float *a = left.data, *b = right.data;
   for (int64_t rest = depth; rest > 0; rest -= kStretch) {
-  const int64_t stretch = std::min(rest, kStretch);
-  ahead.fetch(stretch * Rows * sizeof(float));
-  _Pragma("GCC unroll 2") for (int64_t k = stretch; k > 0; --k) {
-    Vec columns[Vecs];
-    TK_UNROLL for (int v = 0; v < Vecs; ++v) columns[v] = load(b + v * kLanes);
-    TK_UNROLL for (int r = 0; r < Rows; ++r) {
-      const float* element = a + r * left.row_stride;
-      TK_UNROLL for (int v = 0; v < Vecs; ++v) {
-        if constexpr (Pairs) {
-          const WordVec pair = read_bytes<uint32_t>(element) + WordVec{};
-          sums[r][v] = add_pair_products(sums[r][v], (Vec)pair, columns[v]);
-        } else {
-          sums[r][v] += *element * columns[v];
+    const int64_t stretch = std::min(rest, kStretch);
+    ahead.fetch(stretch * Rows * sizeof(float));
+    _Pragma("GCC unroll 2") for (int64_t k = stretch; k > 0; --k) {
+      Vec columns[Vecs];
+      TK_UNROLL for (int v = 0; v < Vecs; ++v) columns[v] = load(b + v * kLanes);
+      TK_UNROLL for (int r = 0; r < Rows; ++r) {
+        const float* element = a + r * left.row_stride;
+        TK_UNROLL for (int v = 0; v < Vecs; ++v) {
+          if constexpr (Pairs) {
+            const WordVec pair = read_bytes<uint32_t>(element) + WordVec{};
+            sums[r][v] = add_pair_products(sums[r][v], (Vec)pair, columns[v]);
+          } else {
+            sums[r][v] += *element * columns[v];
+          }
         }
       }
+      a += left.depth_stride, b += right.stride;
     }
-    a += left.depth_stride, b += right.stride;
-  }}
+  }
   const auto finish = [&](auto combine) TK_LAMBDA {
     TK_UNROLL for (int r = 0; r < Rows; ++r) {
       TK_UNROLL for (int v = 0; v < Vecs; ++v) {

@@ -34,7 +34,8 @@ class Lookahead {
   void clear() { count_ = current_ = 0, offset_ = 0; }
   void add(const char* start, int64_t row_bytes, int64_t stride, int64_t rows) {
     if (stride == row_bytes) row_bytes *= rows, rows = 1;
-    if (rows > 0 && row_bytes > 0 && count_ < kRegions) regions_[count_++] = {start, row_bytes, stride, rows};
+    if (rows > 0 && row_bytes > 0 && count_ < kRegions)
+      regions_[count_++] = {start, row_bytes, stride, rows};
   }
   TK_INLINE void fetch(int64_t bytes_read) {
     int64_t lines = 1 + bytes_read * pace_ / (1024 * kLineBytes);

@@ -5,17 +5,18 @@
 
 namespace tk::TK_ISA {
 
-// e^x for x up to 88, within 2 ulp. NaN stays NaN, and anything below -88 gives exactly 0.
+// e^x for x up to 88, within about 1 ulp. NaN stays NaN, and anything below -88 gives exactly 0.
 TK_INLINE Vec exp(Vec x) {
   // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 more makes it a float's exponent.
   constexpr float kRounder = 12582912.0f + 127;
   x = max(splat(-88.0f), x);
   const Vec rounded = x * 1.44269504f + kRounder;
   const Vec r = x - (rounded - kRounder) * 0.693147181f;
-  Vec p = r * 8.290317641e-3f + 4.189798751e-2f;
-  p = p * r + 1.666763653e-1f;
-  p = p * r + 4.999914911e-1f;
-  p = p * r + 9.999997070e-1f;
+  Vec p = r * 1.381446685e-3f + 8.368780548e-3f;
+  p = p * r + 4.166839422e-2f;
+  p = p * r + 1.666652011e-1f;
+  p = p * r + 4.999999341e-1f;
+  p = p * r + 1.0f;
   p = p * r + 1.0f;
   return p * (Vec)((WordVec)rounded << 23);
 }

@@ -30,7 +30,10 @@ def matrix(rows, columns, dtype, is_transposed):
 def test_every_layout(dtype, rows, depth, columns):
     bias = torch.randn(columns, dtype=dtype)
     for layouts in itertools.product((False, True), repeat=2):
-        left, right = matrix(rows, depth, dtype, layouts[0]), matrix(depth, columns, dtype, layouts[1])
+        left, right = (
+            matrix(rows, depth, dtype, layouts[0]),
+            matrix(depth, columns, dtype, layouts[1]),
+        )
         exact = array(left) @ array(right) + array(bias)
         plain = torch.addmm(bias, left, right)
         assert_accurate(products.product("cpp", left, right, bias), plain, exact, str(layouts))

@@ -8,6 +8,7 @@ import transformer_kernels as tk
 from transformer_kernels import reference
 
 from ..support.accuracy import array, assert_all_accurate, dropout_seed, tensor
+from ..support.cases import cancelling_terms
 
 
 def offsets(lengths):
@@ -50,6 +51,7 @@ def check(dtype, query_lengths, key_lengths, spare=0, p=0.0, is_causal=False, le
         {name: result[0].swapaxes(0, 1) for name, result in zip(names, results, strict=True)},
         inputs,
         upstream,
+        cancelling_terms(grad, results[0], dense[0] * 0.25),
     )
 
 

@@ -93,6 +93,12 @@ def attention_inputs(dtype, batch=2, heads=2, queries=37, keys=43, dim=16, value
     )
 
 
+def cancelling_terms(grad_out, out, scaled_query):
+    """A score's gradient is the difference of two products of a value and an upstream gradient,
+    and a key's gradient is that times the scaled query."""
+    return np.abs(grad_out * out).sum(-1).max(initial=0) * np.abs(scaled_query).max(initial=1)
+
+
 def check_attention(
     query,
     key,
@@ -141,10 +147,7 @@ def check_attention(
         weights = weights * tensor(factors, query.dtype)
         return (weights @ value, weights) if need_weights else weights @ value
 
-    # A score's gradient is the difference of two products of a value and an upstream gradient,
-    # and a key's gradient is that times the scaled query.
-    terms = np.abs(array(upstream[0]) * out).sum(-1).max(initial=0)
-    terms *= np.abs(array(query) * scale_used).max(initial=1)
+    terms = cancelling_terms(array(upstream[0]), out, array(query) * scale_used)
     inputs = (query, key, value, mask)
     assert_all_accurate(ours, plain, exact, inputs, upstream, terms)
     if query.size(2) <= 8 and not need_weights and not p:  # inference has a kernel of its own here

@@ -115,7 +115,7 @@ ALL_TILES = {
     )
     for dtype in (BF16, F32)
     for dim in (64, 128, 256)
-    for length in (16, 512)
+    for length in (16, 100, 512)
     for masked in (False, True)
 }
 

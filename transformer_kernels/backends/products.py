@@ -9,6 +9,7 @@ That is torch's own product, except that on a CPU the extension's was measured t
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,34 +57,40 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
 
 
-def _on_extension(
-    backend: str, out: Tensor | None, left: Tensor, right: Tensor, bias: Tensor | None
-) -> Tensor | None:
-    """The product, added to `out` if that is given; or None if it is torch's to do."""
-    (rows, depth), columns = left.shape, right.size(1)
-    if backend != "cpp" or rows > most_rows_for_extension(left.dtype) or not rows * depth * columns:
-        return None
+def _suits_extension(backend: str, left: Tensor, right: Tensor) -> bool:
+    is_empty = not (left.numel() and right.numel())
+    return backend == "cpp" and left.size(0) <= most_rows_for_extension(left.dtype) and not is_empty
+
+
+def _run_extension(
+    out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, accumulates: bool
+) -> None:
     left = left if 1 in left.stride() else left.contiguous()
     right = right if 1 in right.stride() else right.contiguous()
-    result = left.new_empty((rows, columns)) if out is None else out
-    bias = None if bias is None else bias.contiguous()
-    kernels(backend).product(result, left, right, bias, out is not None)  # type: ignore[attr-defined]
-    return result
+    cpp: Any = kernels("cpp")
+    cpp.product(out, left, right, None if bias is None else bias.contiguous(), accumulates)
 
 
-def product(backend: str, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias`, contiguous. The operands are matrices with any strides."""
-    if (out := _on_extension(backend, None, left, right, bias)) is not None:
+def product(
+    backend: str, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """`left @ right + bias`, for matrices with any strides. `out` is contiguous."""
+    if out is None:
+        out = left.new_empty((left.size(0), right.size(1)))
+    if _suits_extension(backend, left, right):
+        _run_extension(out, left, right, bias, accumulates=False)
         return out
-    with torch._C._DisableAutocast():
-        return torch.mm(left, right) if bias is None else torch.addmm(bias, left, right)
+    # Autocast leaves alone a call that names its output.
+    return (
+        torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
+    )
 
 
 def add_product(backend: str, total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` is contiguous float32."""
-    if _on_extension(backend, total, left, right, None) is not None:
-        return
-    if left.dtype == total.dtype:
+    if _suits_extension(backend, left, right):
+        _run_extension(total, left, right, None, accumulates=True)
+    elif left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
         total += product(backend, left, right)

@@ -23,6 +23,7 @@ from .registration import (
     Outputs,
     backward_needs_torch,
     differentiable_operator,
+    is_last_backward,
     needs_grad,
     operator,
     torch_gradients,
@@ -128,21 +129,21 @@ def _linear_cross_entropy_rows(
     step = max(_FEWEST_ROWS, min(rows // _CHUNKS, _MOST_LOGITS[input.device.type] // classes))
     step = math.ceil(rows / math.ceil(rows / step))
     target, grad_losses = target.contiguous(), layout.contiguous(grad_losses)
+    scratch = input.new_empty((step, classes))
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
-        logits = products.product(backend, input[chunk], matrix.t(), bias)
+        logits = products.product(backend, input[chunk], matrix.t(), bias, scratch[: rows - start])
         grad_logits, upstream = (
             (None, None) if grad_losses is None else (logits, grad_losses[chunk])
         )
         inputs = (logits, target[chunk], weight, upstream, label_smoothing, ignore_index)
         kernels(backend).cross_entropy(losses[chunk], grad_logits, *inputs)
         if grad_input is not None:
-            grad_input[chunk] = products.product(backend, logits, matrix)
+            products.product(backend, logits, matrix, out=grad_input[chunk])
         if grad_matrix is not None:
             products.add_product(backend, grad_matrix, logits.t(), input[chunk])
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=torch.float32)
-        del logits, grad_logits, inputs  # or two chunks would be alive at once
     return losses, grad_input, grad_matrix, grad_bias
 
 
@@ -187,7 +188,8 @@ def _gradients(ctx: Any, grad_loss: Tensor, *_: None) -> Outputs:
             (grad_loss,),
         )
     if ctx.summed:
-        return tuple(None if grad is None else grad * grad_loss for grad in grads)
+        scale = Tensor.mul_ if is_last_backward() else Tensor.mul
+        return tuple(None if grad is None else scale(grad, grad_loss) for grad in grads)
     return _rows(ctx.backend, grad_loss, *operands, *rest, *wanted(ctx)[:3])[1:]
 
 

@@ -146,6 +146,11 @@ def backward_needs_torch(*grads: Tensor | None) -> bool:
     return torch.is_grad_enabled() or (not _is_traced() and tensor_obstacle(*grads) is not None)
 
 
+def is_last_backward() -> bool:
+    """Whether nothing will read this op's saved tensors again, so that they may be overwritten."""
+    return not (_is_traced() or torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def torch_gradients(
     composed: Callable[..., Sequence[Tensor]],
     inputs: Sequence[Tensor | None],

@@ -28,7 +28,8 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 # name: (compiler and flags, sources, what runs the program)
 BUILDS = {
     "avx512-emulated": (
-        f"c++ {QUICK} -mfma -mf16c -DTK_ISA=tested -DTK_LANES=16 -DTK_BF16_DOT -I{HERE}/avx512 -Wno-psabi",
+        f"c++ {QUICK} -mfma -mf16c -Wno-psabi -I{HERE}/avx512 "
+        "-DTK_ISA=tested -DTK_LANES=16 -DTK_BF16_DOT",
         CPU_SOURCES,
         [],
     ),

@@ -37,7 +37,7 @@ from .attention_tiles import (
 from .dropout import dropout
 from .launch import broadcast_strides, launch
 from .rows import Tile
-from .tiles import longest, tiles_for
+from .tiles import fits_one_pass, longest, tiles_for
 
 
 @triton.jit
@@ -342,8 +342,7 @@ def attention_backward(
         grad_scores = grad_mask.new_zeros((*out.shape[:3], call.key.size(2)))  # one writer each
     tensors = (grad_out, *call[:3], out, grad_query, grad_key, grad_value)
     has_weights, (max_queries, max_keys) = weights is not None, longest(call)
-    tiles = tiles_for("one_pass", call, has_weights)
-    is_one_pass = max_keys <= tiles.keys
+    is_one_pass = fits_one_pass(call, has_weights)
     args = (
         *tensors,
         strides_of(*tensors),
@@ -356,6 +355,7 @@ def attention_backward(
         broadcast_strides(grad_scores),
     )
     if is_one_pass:
+        tiles = tiles_for("one_pass", call, has_weights)
         shared = shared_arguments(call, tiles)
     else:
         tiles = tiles_for("queries", call, has_weights)

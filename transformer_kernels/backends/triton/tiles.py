@@ -39,6 +39,12 @@ def longest(call: Attention) -> tuple[int, int]:
     return call.max_queries, call.max_keys
 
 
+def fits_one_pass(call: Attention, has_weights: bool) -> bool:
+    """Whether one tile holds all the keys. An entry is missing where no such tile fits the card."""
+    architecture, entry = table_key("one_pass", call, has_weights)
+    return entry in TABLE[architecture] and longest(call)[1] <= TABLE[architecture][entry][1]
+
+
 def tiles_for(kernel: str, call: Attention, has_weights: bool) -> Tiles:
     """Short sequences get tiles of 64, Hopper's least, which adds one compilation."""
     architecture, entry = table_key(kernel, call, has_weights)

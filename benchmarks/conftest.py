@@ -66,4 +66,4 @@ def pytest_terminal_summary(terminalreporter, config) -> None:  # type: ignore[n
         path = _results_path(config)
         terminalreporter.write_line("\n" + report.table(records))
         report.plot(path)
-        terminalreporter.write_line(f"\nSaved {path} and its plot.")
+        terminalreporter.write_line(f"\nSaved {path}")

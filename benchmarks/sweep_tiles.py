@@ -104,5 +104,12 @@ def main() -> None:
             )
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and HAS_GPU:
     main()
+elif __name__ == "__main__":
+    from pytest import MonkeyPatch
+
+    from tests.support.interpreter import mended
+
+    with mended(MonkeyPatch()):
+        main()

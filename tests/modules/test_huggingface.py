@@ -52,6 +52,7 @@ def test_outputs_gradients_and_generation(name):
     ours = tk.accelerate(copy.deepcopy(theirs))
     assert ours.config._attn_implementation == "transformer_kernels"
     assert theirs.config._attn_implementation == "sdpa"
+    models = (ours, theirs, copy.deepcopy(theirs).double())
     for padded in (False, True):
         inputs = inputs_for(theirs, padded)
         extra = (
@@ -59,14 +60,15 @@ def test_outputs_gradients_and_generation(name):
             if theirs.config.is_encoder_decoder
             else {}
         )
-        outputs = [model(**inputs, **extra)[0] for model in (ours, theirs)]
+        outputs = [model(**inputs, **extra)[0] for model in models]
         upstream = torch.randn_like(outputs[0])
         grads = []
-        for model, out in zip((ours, theirs), outputs, strict=True):
+        for model, out in zip(models, outputs, strict=True):
             parts = torch.autograd.grad(out, list(model.parameters()), upstream, allow_unused=True)
-            grads.append(torch.cat([part.flatten() for part in parts if part is not None]))
-        for found, expected in (outputs, grads):
-            assert (found - expected).norm() < 1e-4 * expected.norm()
+            grads.append(torch.cat([part.flatten().float() for part in parts if part is not None]))
+        # On random tokens, pretrained BART's own float32 gradient is 0.3% off.
+        for found, plain, exact in (outputs, grads):
+            assert (found - exact).norm() < max(1e-4 * exact.norm(), 2 * (plain - exact).norm())
         if theirs.can_generate():
             for beams in (1, 3):
                 options = {

@@ -28,13 +28,18 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    lines = []
+    if "transformers.modeling_utils" in sys.modules:  # otherwise no model can be one of theirs
+        from . import huggingface
+
+        lines += huggingface.switch_attention(model)
     replaced = Counter(type(module).__name__ for module in model.modules() if convert(module))
     left = Counter(filter(None, map(_why_left, model.modules())))
     stacks = [m for m in model.modules() if isinstance(m, (TransformerEncoder, TransformerDecoder))]
     if skip_padding:
         for stack in stacks:
             stack.skip_padding = True
-    lines = [f"replaced {count} x {name}" for name, count in replaced.items()]
+    lines += [f"replaced {count} x {name}" for name, count in replaced.items()]
     lines += [f"left {count} x {reason}" for reason, count in left.items()]
     if skip_padding and not stacks:
         lines.append(
@@ -42,10 +47,6 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
         )
     elif skip_padding and not all(is_transparent(layer) for s in stacks for layer in s.layers):
         lines.append("padding is zeroed but not skipped in a stack with hooked or custom parts")
-    if "transformers.modeling_utils" in sys.modules:  # otherwise no model can be one of theirs
-        from . import huggingface
-
-        lines += huggingface.switch_attention(model)
     for line in lines or ["found nothing to replace"]:
         logger.info("accelerate: %s", line)
         if verbose:

@@ -4,13 +4,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, pytorch_utils
 from transformers.masking_utils import sdpa_mask
 
 from .. import ops
 from ..errors import ArgumentError
+from ..nn.drop_in import is_dense, replaces_base
 
 NAME = "transformer_kernels"
+
+
+@replaces_base
+class Conv1D(pytorch_utils.Conv1D):
+    """GPT-2's linear layer, whose weight is transposed."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight.t(), self.bias) if is_dense(x) else super().forward(x)
 
 
 def attention(

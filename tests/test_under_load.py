@@ -57,7 +57,7 @@ def test_any_number_of_threads(threads, bias):
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_torchs_products_under_our_kernels(monkeypatch, autocast):
-    monkeypatch.setattr(products, "most_rows_for_extension", lambda dtype: 0)
+    monkeypatch.setattr(products, "extension_is_faster", lambda *product: False)
     with tk.use_backend("cpp"):
         x, weight, bias = test_linear.operands(torch.float32, (2, 200), 300, 400)
         test_linear.check(x, weight, bias)

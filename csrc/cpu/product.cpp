@@ -159,10 +159,11 @@ void product(int threads, Out out, In left, In right, In bias, bool accumulates)
   const int64_t rows = out.size(0), columns = out.size(1), depth = left.size(1);
   const OwnedPanel biases(1, columns);
   bias ? read_rows(biases, {bias, 0, 0, 1, columns}) : fill(biases.data, biases.stride, 0);
-  if (rows <= most_few_rows(left.dtype) && !accumulates && !Factor{left}.is_transposed() &&
-      Factor{right}.is_transposed()) {
+  const bool is_transposed = Factor{right}.is_transposed();
+  if (rows <= most_few_rows(left.dtype, is_transposed) && !accumulates &&
+      !Factor{left}.is_transposed()) {
     return multiply_few_rows(threads, Factor{out}.whole(), Factor{left}.whole(),
-                             Factor{right}.whole(), biases.data);
+                             Factor{right}.whole(), is_transposed, biases.data);
   }
   const int64_t slabs = ceil_div(depth, kSlabDepth);
   const int64_t slab_depth = round_up(ceil_div(depth, slabs), 2 * kLanes);

@@ -1,5 +1,5 @@
 // Products with few rows, as in decoding. The weight is read once, where it lies, and each thread
-// owns a range of its rows.
+// owns a range of the outputs.
 #include "product_few_rows.h"
 
 namespace tk::TK_ISA {
@@ -9,6 +9,9 @@ constexpr int kOutputs = 48;  // weight rows at a time: whole tiles, and whole c
 constexpr int kDepth = 128;   // of the inputs at a time, which then stay in L1
 constexpr int kMostDotRows = kRegisters == 16 ? 5 : 8;
 constexpr int kMostTileRows = 64;
+constexpr int kMostStreamRows = 16;
+constexpr int kStreams = 8;           // weight rows read side by side, which the prefetcher follows
+constexpr int kStreamOutputs = 2048;  // at a time, so that the sums stay in cache
 
 // Every one of Rows inputs against a few weight rows, with the lanes along the depth.
 template <int Rows, class T>
@@ -92,17 +95,61 @@ void multiply_by_tiles(int share, int shares, const Matrix& out, const Matrix& i
   });
 }
 
+// sums (rows x outputs) += inputs (rows x Streams) @ weight (Streams x outputs).
+template <int Streams, class T>
+void add_streams(Panel sums, Panel inputs, int64_t rows, const T* weight, int64_t stride,
+                 int64_t outputs) {
+  for_each_vec(outputs, [&](int64_t i, auto part) TK_LAMBDA {
+    Vec weights[Streams];
+    TK_UNROLL for (int n = 0; n < Streams; ++n) weights[n] = load(weight + n * stride + i, part);
+    for (int64_t row = 0; row < rows; ++row) {
+      Vec sum = inputs.row(row)[0] * weights[0];
+      TK_UNROLL for (int n = 1; n < Streams; ++n) sum += inputs.row(row)[n] * weights[n];
+      store(sums.row(row) + i, load(sums.row(row) + i) + sum);
+    }
+  });
+}
+
+// For a weight whose rows run along the outputs: each is added to the sums as it streams by.
+void multiply_by_streams(int share, int shares, const Matrix& out, const Matrix& input,
+                         const Matrix& weight, const float* bias) {
+  const Range mine = part_of(out.columns, 16, share, shares);
+  const int64_t width = std::min<int64_t>(mine.count, kStreamOutputs), depth = weight.rows;
+  const OwnedPanel inputs(input.rows, depth), sums(input.rows, width);
+  read_rows(inputs, input);
+  for (int64_t done = 0; done < mine.count; done += width) {
+    const Range these = mine.from(done, width);
+    for (int64_t row = 0; row < input.rows; ++row) {
+      convert_padded(sums.row(row), bias + these.begin, these.count);
+    }
+    with_floats(weight.tensor, [&](const auto* data) {
+      data += weight.with_columns(these).offset;
+      for (int64_t k = 0, step; k < depth; k += step) {
+        step = k + kStreams <= depth ? kStreams : 1;
+        using T = std::decay_t<decltype(*data)>;
+        const auto run = step == 1 ? add_streams<1, T> : add_streams<kStreams, T>;
+        run(sums, {inputs.data + k, inputs.stride}, input.rows, data + k * weight.stride,
+            weight.stride, these.count);
+      }
+    });
+    write_rows(out.with_columns(these), sums, 1);
+  }
+}
+
 }  // namespace
 
-int64_t most_few_rows(DType dtype) {
+int64_t most_few_rows(DType dtype, bool is_transposed) {
+  if (!is_transposed) return kMostStreamRows;
   return kHasPairs && dtype == DType::kBFloat16 ? kMostDotRows : kMostTileRows;
 }
 
 void multiply_few_rows(int threads, const Matrix& out, const Matrix& input, const Matrix& weight,
-                       const float* bias) {
+                       bool is_transposed, const float* bias) {
   const int64_t cost = weight.rows * weight.columns * (1 + input.rows / 8) / 2;
-  const int shares = threads_for(threads, ceil_div(weight.rows, kOutputs), cost);
-  const auto run = input.rows <= kMostDotRows ? multiply_by_dots : multiply_by_tiles;
+  const int shares = threads_for(threads, ceil_div(out.columns, kOutputs), cost);
+  const auto run = !is_transposed               ? multiply_by_streams
+                   : input.rows <= kMostDotRows ? multiply_by_dots
+                                                : multiply_by_tiles;
   in_parallel(shares, [&](int share) { run(share, shares, out, input, weight, bias); });
 }
 

@@ -10,7 +10,8 @@ from transformer_kernels.backends import products
 from ..support.accuracy import array, assert_accurate
 
 # (rows, depth, columns): few rows by dots and by tiles, then several blocks, slabs and tasks.
-SHAPES = [(1, 1, 1), (7, 33, 101), (40, 130, 150), (101, 70, 64), (70, 531, 83), (66, 9, 4200)]
+SHAPES = [(1, 1, 1), (7, 33, 101), (2, 19, 4208), (40, 130, 150)]
+SHAPES += [(101, 70, 64), (70, 531, 83), (66, 9, 4200)]
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import math
 import platform
 import shutil
 
@@ -78,6 +77,6 @@ def pinned(name, monkeypatch):
         if name in native.BUILDS:
             native.redirect(name, monkeypatch)
         if name != "default":
-            monkeypatch.setattr(products, "most_rows_for_extension", lambda dtype: math.inf)
+            monkeypatch.setattr(products, "extension_is_faster", lambda *product: True)
             stack.enter_context(tk.use_backend(name if name in ("triton", "torch") else "cpp"))
         yield

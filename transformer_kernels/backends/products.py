@@ -20,6 +20,7 @@ _FEW_ROWS = 192
 _FEW_ROWS_BESIDE_16_BIT_HARDWARE = 8
 # Below both of these, the saving is less than a call through Python costs.
 _SMALLEST_WEIGHT, _FEWEST_MULTIPLICATIONS = 2**17, 2**23
+_FEWEST_COLUMNS = 4
 
 
 @functools.cache
@@ -36,7 +37,7 @@ def is_emulated(dtype: torch.dtype) -> bool:
 
 
 @functools.cache
-def most_rows_for_extension(dtype: torch.dtype) -> float:
+def _most_rows(dtype: torch.dtype) -> float:
     if why_not_installed("cpp") or dtype == torch.float64:
         return 0
     if load("cpp").extension.is_amd or is_emulated(dtype):
@@ -44,11 +45,17 @@ def most_rows_for_extension(dtype: torch.dtype) -> float:
     return _FEW_ROWS if dtype == torch.float32 else _FEW_ROWS_BESIDE_16_BIT_HARDWARE
 
 
-def beats_torch(rows: int, weight_size: int, dtype: torch.dtype) -> bool:
+def extension_is_faster(rows: int, depth: int, columns: int, dtype: torch.dtype) -> bool:
+    # The libraries have kernels for a column or two, and share a very deep sum among threads.
+    is_thin = columns < _FEWEST_COLUMNS or depth > max(rows, columns) ** 2
+    return rows <= _most_rows(dtype) and (not is_thin or is_emulated(dtype))
+
+
+def beats_torch(rows: int, depth: int, columns: int, dtype: torch.dtype) -> bool:
     """Whether a plain linear layer on the CPU gains from this module."""
     fewest = _SMALLEST_WEIGHT if is_emulated(dtype) else _FEWEST_MULTIPLICATIONS
-    is_large = weight_size >= _SMALLEST_WEIGHT or rows * weight_size >= fewest
-    return is_large and rows <= most_rows_for_extension(dtype)
+    is_large = depth * columns >= _SMALLEST_WEIGHT or rows * depth * columns >= fewest
+    return is_large and extension_is_faster(rows, depth, columns, dtype)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -58,8 +65,10 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 def _suits_extension(backend: str, left: Tensor, right: Tensor) -> bool:
-    is_empty = not (left.numel() and right.numel())
-    return backend == "cpp" and left.size(0) <= most_rows_for_extension(left.dtype) and not is_empty
+    rows, (depth, columns) = left.size(0), right.shape
+    if backend != "cpp" or 0 in (rows, depth, columns):
+        return False
+    return extension_is_faster(rows, depth, columns, left.dtype)
 
 
 def _run_extension(

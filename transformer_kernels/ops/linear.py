@@ -67,7 +67,7 @@ def _torch_is_as_fast(input: Tensor, weight: Tensor, activation: str | None) -> 
     if not input.is_cpu:
         return True
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
-    return not products.beats_torch(rows, sizes[0] * sizes[1], dtype)
+    return not products.beats_torch(rows, sizes[1], sizes[0], dtype)
 
 
 def checked_operands(

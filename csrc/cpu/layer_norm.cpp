@@ -55,15 +55,15 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
           const float inverse = 1 / std::sqrt(std::max(variance, 0.0f) + eps);
           if (stats) stats.as<float>()[2 * row] = mean, stats.as<float>()[2 * row + 1] = inverse;
 
-          float* y = outs.begin_write(row);
           const Prefetch next_input = inputs.after(row),
                          next_other = (residual ? residuals : outs).after(row);
-          for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
-            if (width <= kWidestPrefetched) next_input(i), next_other(i);
-            const Vec normal = (load(x + i, part) - mean) * inverse;
-            store(y + i, normal * gain.at(i, part) + shift.at(i, part), part);
+          outs.with_unstaged(row, [&](auto* y) TK_LAMBDA {
+            for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+              if (width <= kWidestPrefetched) next_input(i), next_other(i);
+              const Vec normal = (load(x + i, part) - mean) * inverse;
+              store(y + i, normal * gain.at(i, part) + shift.at(i, part), part);
+            });
           });
-          outs.end_write(row);
         }
       });
 }

@@ -8,9 +8,9 @@ namespace {
 
 constexpr int kPanelColumns = kTileVecs * kLanes;
 constexpr int64_t kSlabDepth = 512;
-constexpr int64_t kSlabFloats = kLanes * 8192;  // half of L2: 512 KB with AVX-512
-constexpr int64_t kBlockRows = 48;              // whole tiles of every height
-constexpr int64_t kMostTaskRows = 2048;         // enough to repay the packing
+constexpr int64_t kSlabFloats = 1 << 17;  // 512 KB; less fits L2 better, but rereads `left` more
+constexpr int64_t kBlockRows = 48;        // whole tiles of every height
+constexpr int64_t kMostTaskRows = 2048;   // enough to repay the packing
 
 // A matrix that is dense along its rows or down its columns.
 struct Factor {
@@ -66,10 +66,8 @@ class Worker {
         slab_(ceil_div(call.grid.most_columns, kPanelColumns) * depth(call.slab_depth),
               kPanelColumns),
         unpaired_(Pairs ? call.slab_depth : 0, kPanelColumns),
-        block_(call.left.is_transposed() ? call.slab_depth : kBlockRows,
-               call.left.is_transposed() ? kBlockRows : call.slab_depth),
-        block_operand_(call.left.is_transposed() ? call.slab_depth : kBlockRows,
-                       call.left.is_transposed() ? kBlockRows : call.slab_depth) {}
+        block_(kBlockRows, call.slab_depth),
+        block_operand_(kBlockRows, call.slab_depth) {}
 
   void operator()(int64_t task) {
     const Grid& grid = call_.grid;
@@ -117,10 +115,8 @@ class Worker {
     if (is_whole && !call_.left.is_transposed()) {
       return {reinterpret_cast<const float*>(start), depth(from.stride), 1};
     }
-    read_rows(block_, from);
-    return call_.left.is_transposed()
-               ? block_operand_.down_rows(block_, from.rows, from.columns).transposed()
-               : block_operand_.along_rows(block_, from.rows, from.columns).as_left();
+    call_.left.is_transposed() ? read_transposed(block_, from) : read_rows(block_, from);
+    return block_operand_.along_rows(block_, rows.count, inner.count).as_left();
   }
 
   // The first block packs the slab as it goes, so that each panel arrives during the one before.

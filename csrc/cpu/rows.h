@@ -79,6 +79,11 @@ class Rows {
   TK_INLINE void end_write(int64_t row) {
     if (staged_) unstage(row);
   }
+  // Calls body with the row in its own dtype, which saves the buffer's pass where body is short.
+  template <class Body>
+  TK_INLINE void with_unstaged(int64_t row, Body body) {
+    with_floats(tensor_, [&](auto* data) TK_LAMBDA { body(data + row * width_); });
+  }
   TK_INLINE Prefetch after(int64_t row) const {
     const int64_t bytes = tensor_ ? item_size(tensor_.dtype) : 0;
     return {tensor_.as<char>() + (row + 1) * width_ * bytes, bytes};

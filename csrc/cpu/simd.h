@@ -132,12 +132,26 @@ TK_INLINE HalfWordVec narrow(WordVec value) { return (HalfWordVec)vmovn_u32((uin
 #endif
 
 #if TK_LANES != 16
-inline HalfWordVec load_bytes(const void* from, int count) {
-  HalfWordVec padded{};
-  std::memcpy(&padded, from, count);
-  return padded;
+// In pieces, and not by memcpy: a call makes the loop around it save all its vector registers.
+TK_INLINE HalfWordVec load_bytes(const void* from, int count) {
+  const char* rest = static_cast<const char*>(from) + (count & 8);
+  uint64_t bits = 0;  // of the rest, from its last piece to its first
+  if (count & 1) bits = read_bytes<uint8_t>(rest + (count & 6));
+  if (count & 2) bits = bits << 16 | read_bytes<uint16_t>(rest + (count & 4));
+  if (count & 4) bits = bits << 32 | read_bytes<uint32_t>(rest);
+  typedef uint64_t Halves __attribute__((vector_size(16)));
+  const Halves halves = count & 8 ? Halves{read_bytes<uint64_t>(from), bits} : Halves{bits, 0};
+  return read_bytes<HalfWordVec>(&halves);
 }
-inline void store_bytes(void* to, HalfWordVec value, int count) { std::memcpy(to, &value, count); }
+// `count` is even.
+TK_INLINE void store_bytes(void* to, HalfWordVec value, int count) {
+  typedef uint64_t Words __attribute__((vector_size(2 * kLanes)));
+  char* rest = static_cast<char*>(to);
+  uint64_t bits = ((Words)value)[0];
+  if (count & 8) std::memcpy(rest, &bits, 8), rest += 8, bits = ((Words)value)[kLanes / 8];
+  if (count & 4) std::memcpy(rest, &bits, 4), rest += 4, bits >>= 32;
+  if (count & 2) std::memcpy(rest, &bits, 2);
+}
 #endif
 
 // A lane holds two bf16 numbers as a pair, the first in its low half.

@@ -79,11 +79,11 @@ void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64
     }
     for (int64_t r = 0; r < rows; ++r) {
       const float factor = totals[r] == 0 ? 0 : 1 / totals[r], *powers = scratch.row(r);
-      float* y = outs.begin_write(first + r);
-      for_each_vec(counts[r], [&](int64_t i, auto part)
-                                  TK_LAMBDA { store(y + i, load(powers + i) * factor, part); });
-      if (counts[r] < width) fill(y + counts[r], width - counts[r], 0);
-      outs.end_write(first + r);
+      outs.with_unstaged(first + r, [&](auto* y) TK_LAMBDA {
+        for_each_vec(counts[r], [&](int64_t i, auto part)
+                                    TK_LAMBDA { store(y + i, load(powers + i) * factor, part); });
+        if (counts[r] < width) std::memset(y + counts[r], 0, (width - counts[r]) * sizeof *y);
+      });
     }
   }
 }

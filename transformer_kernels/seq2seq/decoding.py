@@ -11,7 +11,8 @@ from .. import ops
 from ..nn import MultiheadAttention
 from ..ops.replay import Recording
 
-_STEPS_BEFORE_RECORDING = 3  # it costs about one step, and lasts only while no sentence ends
+# A recording costs about one step and lasts until a sentence ends, so once they do, it waits.
+_STEPS_BEFORE_RECORDING = 3
 
 
 class CachedDecoding:
@@ -56,9 +57,10 @@ class CachedDecoding:
     def step(self, tokens: Tensor) -> Tensor:
         self.tokens[: self.count] = tokens
         self.steps_at_this_count += 1
+        is_full = self.count == self.tokens.size(0)
         if self.graph is not None:
             self.graph.replay()
-        elif tokens.is_cpu and self.steps_at_this_count == _STEPS_BEFORE_RECORDING:
+        elif tokens.is_cpu and (is_full or self.steps_at_this_count == _STEPS_BEFORE_RECORDING):
             with Recording() as self.graph:
                 self.logits = self._logits(self.count)
         else:

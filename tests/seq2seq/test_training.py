@@ -53,6 +53,14 @@ def test_a_resumed_run_repeats_an_unbroken_one(tmp_path, monkeypatch):
     assert len(list((tmp_path / "broken").iterdir())) == 4
 
 
+def test_an_earlier_model_that_validates_better_is_kept(tmp_path):
+    train(tmp_path)
+    before = digests(tmp_path)
+    train(tmp_path, resume=True, epochs=4, learning_rate=10.0)
+    assert digests(tmp_path)["training"] != before["training"]
+    assert digests(tmp_path)["weights"] == before["weights"]
+
+
 def test_a_model_is_kept_unless_told(tmp_path):
     train(tmp_path)
     before = digests(tmp_path)

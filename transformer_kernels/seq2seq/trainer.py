@@ -92,6 +92,7 @@ class Trainer:
         )
         self.progress = Progress()
         self.snapshots: list[Tensor] = []  # the flattened weights at the last few checkpoints
+        self.best: Tensor | None = None  # those that the model's folder holds
 
     def _encode(self, pairs: Sequence[Pair]) -> list[Example]:
         limit = (self.model.max_length, self.settings.truncate)
@@ -197,7 +198,7 @@ class Trainer:
         return total / max(1, sum(len(target) for _, target in self.validation))
 
     def save(self, folder: Path, bar: tqdm) -> None:
-        """Users load the latest model or the mean of the last few, whichever is better."""
+        """Users load what validates best: the latest model, a mean of a few, or an earlier one."""
         latest = nn.utils.parameters_to_vector(self.parameters.values()).detach()
         if not latest.isfinite().all():
             raise ArgumentError("training diverged and was not saved; lower learning_rate")
@@ -207,13 +208,14 @@ class Trainer:
         candidates = {"latest": latest}
         if len(self.snapshots) > 1:
             candidates[f"mean of {len(self.snapshots)}"] = torch.stack(self.snapshots).mean(0)
+        if self.best is not None:
+            candidates["best before"] = self.best
         published, losses = copy.deepcopy(self.model), {}
         for name, weights in candidates.items():
             nn.utils.vector_to_parameters(weights, published.parameters())
             losses[name] = self.validation_loss(published)
-        nn.utils.vector_to_parameters(
-            candidates[min(losses, key=losses.__getitem__)], published.parameters()
-        )
+        self.best = candidates[min(losses, key=losses.__getitem__)]
+        nn.utils.vector_to_parameters(self.best, published.parameters())
         tensors = {"snapshots": torch.stack(self.snapshots)}
         for name, parameter in self.parameters.items():
             tensors |= {
@@ -239,6 +241,8 @@ class Trainer:
             )
         tensors = {key: value.to(self.device) for key, value in saved.training_tensors().items()}
         self.snapshots = list(tensors.pop("snapshots"))
+        # The model was loaded with the best weights, and goes on from the latest.
+        self.best = nn.utils.parameters_to_vector(self.parameters.values()).detach()
         sizes = [parameter.numel() for parameter in self.parameters.values()]
         for parameter, values in zip(
             self.parameters.values(), self.snapshots[-1].split(sizes), strict=True

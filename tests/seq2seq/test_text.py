@@ -1,3 +1,4 @@
+import csv
 import json
 
 import numpy as np
@@ -133,3 +134,14 @@ def test_copy_pairs_differ_only_by_digits(difficulty):
         [w for w in source.split() if not w.isdigit()] == target.split() for source, target in pairs
     )
     assert any(source != target for source, target in pairs)
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_ALL, csv.QUOTE_MINIMAL, None])
+def test_quotes_in_tsv_are_text_unless_a_program_added_them(tmp_path, quoting):
+    rows = [('Say "yes", please', "Dis « oui »"), ('"Stop."', "Halte"), ("Go", "Va")]
+    with (path := tmp_path / "pairs.tsv").open("w", encoding="utf-8", newline="") as file:
+        if quoting is None:
+            file.writelines("\t".join(row) + "\n" for row in rows)
+        else:
+            csv.writer(file, "excel-tab", quoting=quoting).writerows(rows)
+    assert [(pair.source.text, pair.target.text) for pair in text.read_tsv(path)] == rows

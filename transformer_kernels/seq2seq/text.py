@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import random
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 from ..errors import ArgumentError, InputError
 
 logger = logging.getLogger("transformer_kernels")
+
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
 class Line(NamedTuple):
@@ -81,9 +84,22 @@ def read_parallel(source: Path | str, target: Path | str) -> list[Pair]:
     return _usable(pairs, source)
 
 
+def _is_quoted_by_a_program(cells: list[str]) -> bool:
+    """Spreadsheets quote every cell, or those with a comma or a quote. Other quotes are text."""
+    quoted = [cell for cell in cells if '"' in cell]
+    if not all(map(_QUOTED_CELL.fullmatch, quoted)):
+        return False
+    return len(quoted) == len(cells) or all("," in cell or '""' in cell for cell in quoted)
+
+
 def read_tsv(path: Path | str, fields: tuple[str, str] = ("source", "target")) -> list[Pair]:
-    """A source, a tab and a target a line, unquoted. A first line with `fields` is a header."""
+    """A source, a tab and a target a line. A first line with `fields` is a header."""
     rows = [(line.text.split("\t"), line.origin) for line in _filled(read_lines(path))]
+    if _is_quoted_by_a_program([cell for cells, _ in rows for cell in cells if cell]):
+        rows = [
+            ([cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells], at)
+            for cells, at in rows
+        ]
     columns, width = (0, 1), 2
     header = [cell.strip().lower() for cell in rows[0][0]] if rows else []
     if all(field.lower() in header for field in fields):

@@ -90,8 +90,8 @@ def plot(path: Path) -> None:
         print("No plot was drawn, since matplotlib is not installed.")
         return
     results = json.loads(path.read_text())
-    groups = list(dict.fromkeys(record["group"] for record in results["records"]))
-    figure = Figure((8, 1.3 + 0.3 * len(groups)), layout="constrained")
+    groups = list(dict.fromkeys(r["group"] for r in results["records"] if over_best_peer(r)))
+    figure = Figure((9, 1.3 + 0.3 * len(groups)), layout="constrained")
     axes = figure.subplots()
     for is_wide, marker, color, label in (
         (True, "o", "C0", "float32"),

@@ -75,9 +75,9 @@ void for_each_block(const Attention& call, const Sequence& sequence, int64_t kv_
   const int64_t group = call.query.size(1) / call.key.size(1);
   const int64_t blocks = ceil_div(sequence.queries, kQueryBlock);
   for (int64_t index = part; index < group * blocks; index += parts) {
-    const int64_t begin = index % blocks * kQueryBlock;
-    const int64_t queries = std::min<int64_t>(kQueryBlock, sequence.queries - begin);
-    body(Block{sequence, kv_head * group + index / blocks, begin, queries});
+    // Near-equal blocks, since a last one that is a single vector wide multiplies slowly.
+    const Range queries = part_of(sequence.queries, kLanes, index % blocks, blocks);
+    body(Block{sequence, kv_head * group + index / blocks, queries.begin, queries.count});
   }
 }
 

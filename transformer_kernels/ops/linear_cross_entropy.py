@@ -32,8 +32,8 @@ from .registration import (
 
 # Each chunk reads the weight twice and rewrites its gradient, which fewer rows do not repay.
 _FEWEST_ROWS = 256
-_CHUNKS = 8
-_MOST_LOGITS = {"cpu": 2**22, "cuda": 2**27}  # a CPU's chunk should stay in its last-level cache
+_CHUNKS = 4
+_MOST_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # a CPU's chunk should stay in its last-level cache
 
 
 def linear_cross_entropy(

@@ -56,9 +56,8 @@ class AttentionMap(NamedTuple):
         grid = figure.subplots(len(layers), len(heads), sharex=True, sharey=True, squeeze=False)
         for row, layer_index in zip(grid, layers, strict=True):
             for axes, head_index in zip(row, heads, strict=True):
-                image = axes.imshow(
-                    self.weights[layer_index, head_index], "Blues", vmin=0, vmax=1, aspect="auto"
-                )
+                weights = self.weights[layer_index, head_index].numpy()
+                image = axes.imshow(weights, "Blues", vmin=0, vmax=1, aspect="auto")
                 axes.set_title(f"layer {layer_index + 1}, head {head_index + 1}", fontsize=9)
                 for axis, tokens, angle in (
                     (axes.xaxis, self.key_tokens, 90),

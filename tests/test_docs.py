@@ -39,5 +39,5 @@ def test_links_lead_somewhere():
     ],
 )
 def test_example(example, expected, capsys):
-    runpy.run_path(ROOT / "examples" / f"{example}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / f"{example}.py"), run_name="__main__")
     assert expected in capsys.readouterr().out

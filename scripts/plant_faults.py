@@ -1,4 +1,7 @@
-"""Shows that the tests can fail: plants faults in a copy of the source, one at a time."""
+"""Shows that the tests can fail: plants faults in a copy of the source, one at a time.
+
+Arguments name the back ends to try, of cpp, triton and torch. The default is all.
+"""
 
 import shutil
 import subprocess
@@ -50,12 +53,40 @@ FAULTS = [
     ("torch", "scale", TORCH, "key.mT * call.scale", "key.mT"),
     ("torch", "gradient", TORCH, "query @ key.mT", "query @ key.mT.detach() + 0 * key.sum()"),
 ]
+# Each makes one gradient 4% too large: five roundings in bfloat16.
+CPP_BACKWARD = "csrc/cpu/attention_backward.cpp"
+SMALL_FAULTS = [
+    ("cpp", "query gradient", CPP_BACKWARD, "lanes, call_.scale)", "lanes, call_.scale * 1.04f)"),
+    (
+        "cpp",
+        "key gradient",
+        CPP_BACKWARD,
+        "grad_key, keys, scale)",
+        "grad_key, keys, scale * 1.04f)",
+    ),
+    ("cpp", "value gradient", CPP_BACKWARD, "grad_value, values, 1)", "grad_value, values, 1.04f)"),
+    (
+        "triton",
+        "key gradient",
+        TRITON + "attention_backward.py",
+        "grad_key * scale",
+        "grad_key * scale * 1.04",
+    ),
+    (
+        "torch",
+        "value gradient",
+        TORCH,
+        "weights @ value",
+        "weights @ (1.04 * value - 0.04 * value.detach())",
+    ),
+]
+DTYPES = ("f32", "bf16", "f16")
 
 
-def tests_pass(folder: Path, backend: str) -> bool:
+def tests_pass(folder: Path, backend: str, test: str, dtype: str) -> bool:
     if backend == "cpp":
         backend = "avx512-emulated"  # which the tests build for themselves, from the changed source
-    tests = ["tests/kernels/test_attention.py", "-k", "everything_at_once and f32"]
+    tests = ["tests/kernels/test_attention.py", "-k", f"{test} and [{dtype}-"]
     command = [sys.executable, "-m", "pytest", "-qx", *tests, f"--backends={backend}"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode and "allowed" not in done.stdout:
@@ -71,14 +102,19 @@ def main() -> int:
         copy = Path(
             shutil.copytree(ROOT, f"{scratch}/copy", ignore=shutil.ignore_patterns(".*", "build"))
         )
-        for backend, fault, name, right, wrong in FAULTS:
+        trials = [("everything_at_once", *fault) for fault in FAULTS]
+        trials += [("head_sizes and 256", *fault) for fault in SMALL_FAULTS]
+        for test, backend, fault, name, right, wrong in trials:
+            if sys.argv[1:] and backend not in sys.argv[1:]:
+                continue
             source = (copy / name).read_text()
             assert right in source, f"{name} no longer holds {right!r}"
             (copy / name).write_text(source.replace(right, wrong))
-            passed = tests_pass(copy, backend)
+            missed_in = [dtype for dtype in DTYPES if tests_pass(copy, backend, test, dtype)]
             (copy / name).write_text(source)
-            print(f"{backend}, wrong {fault}: {'MISSED' if passed else 'caught'}", flush=True)
-            missed += passed
+            verdict = f"MISSED in {', '.join(missed_in)}" if missed_in else "caught in each dtype"
+            print(f"{backend}, wrong {fault}: {verdict}", flush=True)
+            missed += len(missed_in)
     return min(missed, 1)
 
 

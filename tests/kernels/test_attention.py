@@ -7,6 +7,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import transformer_kernels as tk
 
+from ..support.backends import operators_run
 from ..support.cases import attention_inputs, check_attention
 
 attention = tk.scaled_dot_product_attention
@@ -199,6 +200,13 @@ def test_dropout_of_one(backend):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_larger_heads_go_to_torch(device, is_causal):
+    with operators_run() as names:
+        attention(*attention_inputs(torch.float32, dim=256), is_causal=is_causal)
+    assert "transformer_kernels::attention_forward" in names
     inputs = attention_inputs(torch.float32, dim=320)
+    with operators_run() as names:
+        attention(*inputs, is_causal=is_causal)
+    assert any(name.startswith("aten::_scaled_dot_product") for name in names)
+    assert not any(name.startswith("transformer_kernels") for name in names)
     check_attention(*inputs, is_causal=is_causal)
     check_attention(*inputs, torch.full((37, 1), -1e9), is_causal=is_causal)

@@ -51,7 +51,7 @@ def check(dtype, query_lengths, key_lengths, spare=0, p=0.0, is_causal=False, le
         {name: result[0].swapaxes(0, 1) for name, result in zip(names, results, strict=True)},
         inputs,
         upstream,
-        cancelling_terms(grad, results[0], dense[0] * 0.25),
+        {name: t[0].swapaxes(0, 1) for name, t in cancelling_terms(dtype, [grad], args).items()},
     )
 
 

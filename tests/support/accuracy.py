@@ -24,16 +24,22 @@ def dropout_seed():
 
 
 def assert_accurate(ours, plain, exact, name="result", magnitude=0.0):
-    """`magnitude` is the size of the terms that a result is the difference of, if they cancel."""
+    """Holds the largest error to the rule, and the error's norm, which shows a small bias.
+
+    `magnitude` is the size of the terms that each entry is the difference of, if they cancel.
+    """
     assert ours.shape == exact.shape, name
     assert ours.dtype == plain.dtype, name
     if exact.size == 0:
         return
     error, plain_error = (np.abs(array(t) - exact) for t in (ours, plain))
     limits = torch.finfo(ours.dtype)
-    rounding = limits.eps * max(np.abs(exact).max(), magnitude, limits.tiny)
-    allowed = 2 * plain_error.max() + rounding
-    assert error.max() <= allowed, f"{name}: error {error.max():.3g}, allowed {allowed:.3g}"
+    rounding = limits.eps * np.maximum(np.abs(exact), np.maximum(magnitude, limits.tiny))
+    for measure, size in (("largest error", np.max), ("error's norm", np.linalg.norm)):
+        found, allowed = size(error), 2 * size(plain_error) + size(rounding)
+        assert found <= allowed, (
+            f"{name}: {measure} {found:.3g}, allowed {allowed:.3g}, of {size(np.abs(exact)):.3g}"
+        )
 
 
 def run(function, inputs, upstream):
@@ -53,9 +59,12 @@ def run(function, inputs, upstream):
     return [*outputs, *grads]
 
 
-def assert_all_accurate(ours, plain, exact, inputs, upstream, grad_magnitude=0.0):
-    """`exact` names the float64 outputs and gradients, in the order that `run` gives them."""
+def assert_all_accurate(ours, plain, exact, inputs, upstream, magnitudes=None):
+    """`exact` names the float64 outputs and gradients, in the order that `run` gives them.
+
+    `magnitudes` gives, by name, the `magnitude` of those whose terms cancel.
+    """
     results = zip(run(ours, inputs, upstream), run(plain, inputs, upstream), exact, strict=True)
     for our_result, plain_result, name in results:
-        magnitude = grad_magnitude if name.startswith("grad") else 0.0
+        magnitude = (magnitudes or {}).get(name, 0.0)
         assert_accurate(our_result, plain_result, np.asarray(exact[name]), name, magnitude)

@@ -7,6 +7,7 @@ import platform
 import shutil
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_kernels as tk
 from transformer_kernels.backends import cpp, products
@@ -43,6 +44,20 @@ def is_interpreted(name):
 
 def default_device(name):
     return contextlib.nullcontext() if name == "cpu" else torch.device(name)
+
+
+@contextlib.contextmanager
+def operators_run():
+    """Collects the names of the operators that run in the block, ours and torch's."""
+    names = set()
+
+    class Collector(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.add(op._schema.name)
+            return op(*args, **kwargs or {})
+
+    with Collector():
+        yield names
 
 
 def _poison_fresh_buffers(monkeypatch):

@@ -38,15 +38,19 @@ def check_softmax(x, mask=None, scale=1.0, is_causal=False):
     out = reference.softmax(array(x), _combine(array(mask), visible), scale)
     grad = reference.softmax_backward(array(upstream), out)
     exact = {"out": out, "grad_input": grad * scale}
+    terms = np.abs(out * array(upstream))
+    terms = np.maximum(terms, out * terms.sum(-1, keepdims=True))
+    magnitudes = {"grad_input": terms * abs(scale)}
     if _is_float(mask):
         exact["grad_mask"] = sum_to_shape(grad, tuple(mask.shape))
+        magnitudes["grad_mask"] = np.sqrt(sum_to_shape(terms**2, tuple(mask.shape)))
     assert_all_accurate(
         lambda x, mask: tk.softmax(x, mask=mask, scale=scale, is_causal=is_causal),
         lambda x, mask: _plain_softmax(x * scale, mask, visible),
         exact,
         (x, mask),
         upstream,
-        grad_magnitude=np.abs(out * array(upstream)).max(initial=0) * max(1, abs(scale)),
+        magnitudes,
     )
 
 
@@ -93,10 +97,36 @@ def attention_inputs(dtype, batch=2, heads=2, queries=37, keys=43, dim=16, value
     )
 
 
-def cancelling_terms(grad_out, out, scaled_query):
-    """A score's gradient is the difference of two products of a value and an upstream gradient,
-    and a key's gradient is that times the scaled query."""
-    return np.abs(grad_out * out).sum(-1).max(initial=0) * np.abs(scaled_query).max(initial=1)
+def cancelling_terms(dtype, upstream, args, mask_shape=None):
+    """For each gradient of `reference.attention(*args)`, the size of the terms that cancel in it.
+
+    A score's gradient is its weight times `grad_weight - delta`. A tiled kernel takes each row's
+    `delta` from its rounded outputs, and that rounding reaches the query, the key and the mask.
+    It does not reach the value, whose weights suffer only from the scores' sums, in float32.
+    """
+    query, key, _, scale, *_ = args
+    outputs = reference.attention(*args)
+    products = np.concatenate([g * out for g, out in zip(upstream, outputs, strict=False)], -1)
+    # In 16 bits each product is rounded independently. In float32 their running sum is, too.
+    delta = np.linalg.norm(products, 1 if dtype == torch.float32 else 2, -1, keepdims=True)
+    scores = reference.attention(*args[:5])[1] * delta
+    group = query.shape[1] // key.shape[1]
+    keys = key.repeat(group, 1)
+    weights = outputs[1] * (np.abs(query * scale) @ np.abs(keys).swapaxes(2, 3))
+    weights *= torch.finfo(torch.float32).eps / torch.finfo(dtype).eps
+
+    def over_queries(left, right):
+        squares = (left**2).swapaxes(2, 3) @ right**2
+        return np.sqrt(squares.reshape(*key.shape[:2], group, *squares.shape[2:]).sum(2))
+
+    magnitudes = {
+        "grad_query": np.sqrt(scores**2 @ keys**2) * abs(scale),
+        "grad_key": over_queries(scores, query) * abs(scale),
+        "grad_value": over_queries(weights, upstream[0]),
+    }
+    if mask_shape is not None:
+        magnitudes["grad_mask"] = np.sqrt(sum_to_shape(scores**2, tuple(mask_shape)))
+    return magnitudes
 
 
 def check_attention(
@@ -147,7 +177,8 @@ def check_attention(
         weights = weights * tensor(factors, query.dtype)
         return (weights @ value, weights) if need_weights else weights @ value
 
-    terms = cancelling_terms(array(upstream[0]), out, array(query) * scale_used)
+    mask_shape = mask.shape if _is_float(mask) else None
+    terms = cancelling_terms(query.dtype, [array(t) for t in upstream], args, mask_shape)
     inputs = (query, key, value, mask)
     assert_all_accurate(ours, plain, exact, inputs, upstream, terms)
     if query.size(2) <= 8 and not need_weights and not p:  # inference has a kernel of its own here

@@ -18,6 +18,7 @@ from .harness.comparison import COMPILED, EAGER, OURS, Comparison
 # name: (width, layers, feed-forward, batch, length)
 MODELS = {"small": (128, 4, 512, 64, 38), "base": (512, 6, 2048, 8, 64)}
 VOCABULARY = 10_000
+LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
 def transformer(name: str) -> nn.Transformer:
@@ -57,7 +58,7 @@ def compare_steps(
     if compare.compiles and compare.full:  # compiling a model takes minutes
         models[COMPILED] = copy.deepcopy(models[EAGER])
         for module in models[COMPILED].modules():  # a layer at a time, so that each compiles once
-            if isinstance(module, (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, Head)):
+            if isinstance(module, (*LAYERS, Head, GPTBlock)):
                 module.compile(dynamic=False)
     calls = {
         name: partial(step, model, torch.optim.Adam(model.parameters(), 0.0, fused=True))
@@ -139,4 +140,64 @@ def bench_real_lengths(compare: Comparison, request: pytest.FixtureRequest, name
         lambda model: model(source, target),
         BF16 if compare.on_gpu else F32,
         layer_flops(nn.ModuleList([stock.transformer, stock.head]), lengths.sum().item()),
+    )
+
+
+class CausalAttention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.heads, self.dropout = heads, dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(x).chunk(3, -1)
+        query, key, value = (t.unflatten(-1, (self.heads, -1)).transpose(1, 2) for t in parts)
+        rate = self.dropout if self.training else 0.0
+        out = F.scaled_dot_product_attention(query, key, value, dropout_p=rate, is_causal=True)
+        return self.out(out.transpose(1, 2).flatten(2))
+
+
+class GPTBlock(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        attention = CausalAttention(width, heads, dropout)
+        mlp = (nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.attention = nn.Sequential(nn.LayerNorm(width), attention, nn.Dropout(dropout))
+        self.mlp = nn.Sequential(nn.LayerNorm(width), *mlp, nn.Dropout(dropout))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(x)
+        return x + self.mlp(x)
+
+
+class GPT(nn.Module):
+    """A language model of bytes, as people write their own."""
+
+    def __init__(self, width: int, heads: int, layers: int, length: int, dropout: float) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(length, width)
+        blocks = [GPTBlock(width, heads, dropout) for _ in range(layers)]
+        head = (nn.LayerNorm(width), nn.Linear(width, 256, bias=False))
+        self.body = nn.Sequential(nn.Dropout(dropout), *blocks, *head)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits = self.body(self.tokens(ids[:, :-1]) + self.positions.weight)
+        return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
+
+
+@sizes("width, heads, layers, length", [(128, 4, 4, 256)], [(384, 6, 6, 256)])
+def bench_hand_written_gpt(
+    compare: Comparison, width: int, heads: int, layers: int, length: int
+) -> None:
+    batch = 64 if compare.on_gpu else 4
+    stock = GPT(width, heads, layers, length, dropout=0.1).to(compare.device)
+    ids = torch.randint(256, (batch, length + 1), device=compare.device)
+    compare_steps(
+        compare,
+        "hand-written GPT step, with dropout",
+        f"{width} wide, {layers} layers, {batch} x {length}",
+        {OURS: tk.accelerate(copy.deepcopy(stock)), EAGER: stock},
+        lambda model: model(ids),
+        BF16 if compare.on_gpu else F32,
+        layer_flops(stock.body, batch * length),
     )

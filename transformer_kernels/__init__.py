@@ -2,7 +2,7 @@
 
 from . import nn
 from .errors import ArgumentError, BackendError
-from .integrations.accelerate import accelerate
+from .integrations.accelerate import accelerate, restore
 from .ops import (
     add_layer_norm,
     cross_entropy,
@@ -30,6 +30,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "nn",
+    "restore",
     "rms_norm",
     "scaled_dot_product_attention",
     "softmax",

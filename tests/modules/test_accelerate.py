@@ -23,7 +23,7 @@ def test_parameters_optimizers_ties_and_checkpoints_stay_valid():
     parameters, saved = list(model.parameters()), copy.deepcopy(model.state_dict())
     optimizer = torch.optim.Adam(parameters)
     assert tk.accelerate(model) is model
-    assert type(model[1].layers[0].self_attn) is tk.nn.MultiheadAttention
+    assert type(model[1].layers[0].self_attn) is nn.MultiheadAttention
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     model(torch.randint(9, (2, 5))).square().sum().backward()
     optimizer.step()

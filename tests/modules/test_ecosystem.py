@@ -101,8 +101,9 @@ def test_meta_device():
     assert (out.shape, out.is_meta) == ((3, 5, 16), True)
 
 
-def test_deepcopy_and_pickle(device):
-    ours, _ = pair(skip_padding=True)
+def test_deepcopy_and_pickle_of_our_classes(device):
+    ours = tk.nn.Transformer(16, 2, 1, 1, 32, 0.0, batch_first=True)
+    tk.accelerate(ours, skip_padding=True)
     inputs, masks = batch()
     for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
         assert type(twin.encoder.layers[0]) is tk.nn.TransformerEncoderLayer

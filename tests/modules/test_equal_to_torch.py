@@ -1,5 +1,6 @@
 """Drop-in means equal: drawn options, masks and layouts against torch's own modules."""
 
+import contextlib
 import copy
 import inspect
 
@@ -12,6 +13,7 @@ from torch import nn
 import transformer_kernels as tk
 from transformer_kernels.nn.drop_in import REPLACEMENTS
 
+from ..support.backends import operators_run
 from .comparison import assert_same, padding, randomized
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -81,7 +83,8 @@ def test_transformer(data):
         "memory_key_padding_mask": source_padding if flag() else draw_mask(data, *batch, 9),
     }
     ours = tk.accelerate(copy.deepcopy(theirs))
-    assert_same(ours, theirs, sequence(9, 12), sequence(6, 12), **masks)
+    with kernels() if flag() else contextlib.nullcontext():
+        assert_same(ours, theirs, sequence(9, 12), sequence(6, 12), **masks)
 
 
 @pytest.mark.parametrize("mask_check", [False, True])
@@ -109,19 +112,74 @@ def test_a_float_bias_means_the_same_in_inference():
         torch.testing.assert_close(ours.eval()(x, bias), trained)
 
 
+def kernels():
+    """The default route would leave such small calls to torch."""
+    return tk.use_backend("triton" if torch.cuda.is_available() else "cpp")
+
+
+def assert_same_on_kernels(kernel, ours, theirs, *inputs, **options):
+    with kernels():
+        assert_same(ours, theirs, *inputs, **options)
+        with operators_run() as operators:
+            ours(*inputs, **options)
+    assert any(name.startswith(f"transformer_kernels::{kernel}") for name in operators)
+
+
 @pytest.mark.parametrize(
-    ("name", "args"),
-    [("Softmax", (1,)), ("LayerNorm", (8,)), ("RMSNorm", ((3, 8),)), ("Linear", (8, 5))],
+    ("name", "args", "kernel"),
+    [
+        ("Softmax", (1,), "softmax"),
+        ("LayerNorm", (8,), "layer_norm"),
+        ("RMSNorm", ((3, 8),), "layer_norm"),
+        ("Linear", (8, 5), "linear"),
+    ],
 )
-def test_single_op_modules(name, args):
+def test_single_op_modules(name, args, kernel):
+    theirs, built = randomized(getattr(nn, name)(*args)), getattr(tk.nn, name)(*args)
+    built.load_state_dict(theirs.state_dict())
+    for ours in (tk.accelerate(copy.deepcopy(theirs)), built):
+        assert_same_on_kernels(kernel, ours, theirs, torch.randn(4, 3, 8))
+
+
+@pytest.mark.parametrize("name", ["Softmax", "LayerNorm", "RMSNorm", "Linear", "Dropout"])
+def test_jagged_tensors(name):
+    args = {"Softmax": (-1,), "Linear": (8, 5), "Dropout": (1.0,)}.get(name, (8,))
     theirs = randomized(getattr(nn, name)(*args))
-    assert_same(tk.accelerate(copy.deepcopy(theirs)), theirs, torch.randn(4, 3, 8))
+    x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)], layout=torch.jagged)
+    with kernels():
+        assert torch.equal(tk.accelerate(copy.deepcopy(theirs))(x).values(), theirs(x).values())
+
+
+def test_a_sparse_input():
+    theirs, x = nn.Linear(8, 5), torch.randn(3, 8).to_sparse()
+    with kernels():
+        assert torch.equal(tk.accelerate(copy.deepcopy(theirs))(x), theirs(x))
+
+
+def test_an_input_bias_of_another_dtype():
+    theirs, x = randomized(nn.MultiheadAttention(8, 2, batch_first=True)), torch.randn(3, 5, 8)
+    theirs.in_proj_bias = nn.Parameter(theirs.in_proj_bias.half())
+    torch.testing.assert_close(tk.accelerate(copy.deepcopy(theirs))(x, x, x), theirs(x, x, x))
+
+
+@pytest.mark.parametrize("skip_padding", [False, True])
+@pytest.mark.parametrize("part", ["activation", "norm"])
+def test_a_part_that_mixes_along_the_sequence_gets_the_padded_batch(part, skip_padding):
+    activation = (lambda x: x.cumsum(1).tanh()) if part == "activation" else "relu"
+    theirs = nn.Transformer(16, 2, 1, 1, 32, 0.0, activation, batch_first=True)
+    if part == "norm":
+        theirs.encoder.layers[0].norm1 = nn.LayerNorm((7, 16))
+    ours = tk.accelerate(copy.deepcopy(randomized(theirs)), skip_padding=skip_padding)
+    x, pad = torch.randn(3, 7, 16), padding([7, 3, 5], 7)
+    assert_same(ours, theirs, x, -x, src_key_padding_mask=pad, memory_key_padding_mask=pad)
 
 
 def test_cross_entropy_loss():
     options = {"weight": torch.rand(8), "ignore_index": 2, "label_smoothing": 0.1}
     losses = tk.nn.CrossEntropyLoss(**options), nn.CrossEntropyLoss(**options)
-    assert_same(*losses, torch.randn(9, 8), target=torch.randint(8, (9,)))
+    assert_same_on_kernels(
+        "cross_entropy", *losses, torch.randn(9, 8), target=torch.randint(8, (9,))
+    )
 
 
 @pytest.mark.parametrize(("theirs", "ours"), REPLACEMENTS.items())

@@ -2,13 +2,17 @@
 
 import copy
 import os
+import pickle
 
 import pytest
 import torch
 
 import transformer_kernels as tk
 
+from ..support.backends import operators_run
+
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("attention_at_any_size")
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 32}
@@ -50,8 +54,7 @@ def inputs_for(model, padded):
 def test_outputs_gradients_and_generation(name):
     theirs = load(name)
     ours = tk.accelerate(copy.deepcopy(theirs))
-    assert ours.config._attn_implementation == "transformer_kernels"
-    assert theirs.config._attn_implementation == "sdpa"
+    assert ours.config._attn_implementation == "sdpa"
     models = (ours, theirs, copy.deepcopy(theirs).double())
     for padded in (False, True):
         inputs = inputs_for(theirs, padded)
@@ -61,6 +64,9 @@ def test_outputs_gradients_and_generation(name):
             else {}
         )
         outputs = [model(**inputs, **extra)[0] for model in models]
+        with operators_run() as operators:
+            ours(**inputs, **extra)
+        assert "transformer_kernels::attention_forward" in operators
         upstream = torch.randn_like(outputs[0])
         grads = []
         for model, out in zip(models, outputs, strict=True):
@@ -80,17 +86,49 @@ def test_outputs_gradients_and_generation(name):
                 assert torch.equal(*(m.generate(**inputs, **options) for m in (ours, theirs)))
 
 
-def test_attention_weights_are_returned():
+def test_eager_attention_stays_and_returns_its_weights(capsys):
     theirs = load("bert")
     theirs.set_attn_implementation("eager")
-    ours, inputs = tk.accelerate(copy.deepcopy(theirs)), inputs_for(theirs, padded=True)
+    ours, inputs = tk.accelerate(copy.deepcopy(theirs), verbose=True), inputs_for(theirs, True)
+    assert 'BertSelfAttention: it is "eager"' in capsys.readouterr().err
     found, expected = (m(**inputs, output_attentions=True).attentions for m in (ours, theirs))
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
-def test_a_model_that_caps_its_scores_is_left(capsys):
-    config = transformers.AutoConfig.for_model(
-        "gemma2", vocab_size=99, intermediate_size=8, **SMALL
-    )
-    tk.accelerate(torch.nn.Sequential(transformers.AutoModel.from_config(config)), verbose=True)
-    assert "caps its scores" in capsys.readouterr().err
+def test_a_config_with_output_attentions_is_saved(tmp_path):
+    model = load("bert")
+    model.set_attn_implementation("eager")
+    model.config.output_attentions = True
+    tk.accelerate(model).save_pretrained(tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).output_attentions
+
+
+def test_a_shared_config_and_its_other_model_stay():
+    one = load("bert")
+    other, before = type(one)(one.config), copy.deepcopy(vars(one.config))
+    tk.accelerate(one)
+    assert vars(other.config) == before
+    with operators_run() as operators:
+        other(**inputs_for(other, padded=True))
+    assert not any(name.startswith("transformer_kernels") for name in operators)
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", "gpt2"])
+def test_a_pickle_needs_only_transformers(name):
+    theirs = load(name)
+    stored, inputs = pickle.dumps(tk.accelerate(copy.deepcopy(theirs))), inputs_for(theirs, True)
+    assert b"transformer_kernels" not in stored
+    assert torch.equal(pickle.loads(stored)(**inputs)[0], theirs(**inputs)[0])
+
+
+def test_our_attention_cannot_be_asked_for_by_name():
+    config = tk.accelerate(load("llama")).config
+    with pytest.raises(ValueError, match="transformer_kernels"):
+        transformers.AutoModel.from_config(config, attn_implementation="transformer_kernels")
+
+
+def test_compile_in_one_graph():
+    theirs = load("llama")
+    ours = torch.compile(tk.accelerate(copy.deepcopy(theirs)), fullgraph=True, backend="eager")
+    inputs = inputs_for(theirs, padded=True)
+    torch.testing.assert_close(ours(**inputs).logits, theirs(**inputs).logits)

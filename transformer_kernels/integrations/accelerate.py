@@ -1,15 +1,16 @@
-"""`accelerate`: one line that moves an existing model onto the fused kernels."""
+"""`accelerate`: one line that moves an existing model onto the fused kernels, and `restore`."""
 
 import logging
 import sys
 from collections import Counter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from ..nn import TransformerDecoder, TransformerEncoder
-from ..nn.drop_in import REPLACEMENTS, convert
+from ..nn import override
+from ..nn.drop_in import REPLACEMENTS, added_attributes
 from ..nn.layers import is_transparent
+from . import sdpa
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -17,30 +18,26 @@ logger = logging.getLogger("transformer_kernels")
 
 
 def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = False) -> Model:
-    """Switch `model`'s modules to their `tk.nn` subclasses, in place, and return it.
+    """Run `model`'s modules on the fused kernels, in place, and return it.
 
-    Only classes change, so parameters, optimizers, tied weights, hooks and checkpoints stay valid.
-    Hugging Face models get our attention too. With `skip_padding`, encoder and decoder stacks do no
-    work for padded positions, whose outputs become zero.
+    Torch's modules get the `forward` of their `tk.nn` subclass, and other modules our attention
+    where they call `F.scaled_dot_product_attention`. Classes, parameters, hooks and configs stay as
+    they are. With `skip_padding`, encoder and decoder stacks do no work for padded positions, whose
+    outputs become zero.
 
     What was replaced, and what was left and why, goes to the `transformer_kernels` logger at level
     INFO, and with `verbose` to standard error.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    lines = []
-    if "transformers.modeling_utils" in sys.modules:  # otherwise no model can be one of theirs
-        from . import huggingface
-
-        lines += huggingface.switch_attention(model)
-    replaced = Counter(type(module).__name__ for module in model.modules() if convert(module))
-    left = Counter(filter(None, map(_why_left, model.modules())))
-    stacks = [m for m in model.modules() if isinstance(m, (TransformerEncoder, TransformerDecoder))]
+    _check(model)
+    if _has_transformers():
+        from . import huggingface  # noqa: F401 (it adds to REPLACEMENTS)
+    outcomes = Counter(filter(None, map(_accelerate_module, model.modules())))
+    lines = [f"{verb} {count} x {what}" for (verb, what), count in outcomes.items()]
+    lines.sort(key=lambda line: line.startswith("left"))
+    stacks = _stacks(model)
     if skip_padding:
         for stack in stacks:
             stack.skip_padding = True
-    lines += [f"replaced {count} x {name}" for name, count in replaced.items()]
-    lines += [f"left {count} x {reason}" for reason, count in left.items()]
     if skip_padding and not stacks:
         lines.append(
             "skip_padding has no effect: it needs a TransformerEncoder or TransformerDecoder"
@@ -54,10 +51,62 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     return model
 
 
-def _why_left(module: nn.Module) -> str | None:
+def restore(model: Model) -> Model:
+    """Undo `accelerate`, in place, and return `model`. Modules built from `tk.nn` stay fused."""
+    _check(model)
+    for stack in _stacks(model):
+        stack.skip_padding = False
+    for module in model.modules():
+        override.remove(module)
+    return model
+
+
+def _check(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def _has_transformers() -> bool:
+    """Unless the user has imported it, no module can be one of theirs."""
+    return "transformers.pytorch_utils" in sys.modules
+
+
+def _stacks(model: nn.Module) -> list[Any]:
+    bases = (nn.TransformerEncoder, nn.TransformerDecoder)
+    return [m for m in model.modules() if isinstance(m, bases) and hasattr(m, "skip_padding")]
+
+
+def _accelerate_module(module: nn.Module) -> tuple[str, str] | None:
+    """Returns "replaced" or "left" and the rest of the report's line, if there is one to give."""
+    if override.is_installed(module):
+        return None
+    name = type(module).__name__
+    if ours := REPLACEMENTS.get(type(module)):
+        if reason := override.obstacle(module):
+            return "left", f"{name}: {reason}"
+        override.install(module, ours.forward, **added_attributes(ours))
+        return "replaced", name
+    names = sdpa.names_used(module)
+    if implementation := _attention_implementation(module, names):
+        if implementation != "sdpa":
+            return "left", f'the attention of {name}: it is "{implementation}", not "sdpa"'
+        if reason := override.obstacle(module) or sdpa.obstacle(module):
+            return "left", f"the attention of {name}: {reason}"
+        override.install(module, sdpa.forward)
+        return "replaced", f"the attention of {name}"
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return None  # attention's `out_proj`, which its parent runs
     for base, ours in REPLACEMENTS.items():
         if isinstance(module, base) and not isinstance(module, ours):
-            return f"{type(module).__name__}: a subclass of {base.__name__} keeps its own behaviour"
+            return "left", f"{name}: a subclass of {base.__name__} keeps its own behaviour"
+    return None
+
+
+def _attention_implementation(module: nn.Module, names: set[str]) -> str | None:
+    if "scaled_dot_product_attention" in names:
+        return "sdpa"
+    if _has_transformers():
+        from . import huggingface
+
+        return huggingface.attention_implementation(module, names)
     return None

@@ -1,4 +1,4 @@
-"""How a torch module becomes ours, and when a child may be fused instead of called."""
+"""Our class for each of torch's, and when a child may be fused instead of called."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,10 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from ..ops.flop_counting import is_counting_flops
+from . import override
+
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
-REPLACEMENTS: dict[type, type] = {}
-"""Our class for each of torch's."""
+REPLACEMENTS: dict[type, Any] = {}
+"""Our class for each of torch's. `accelerate` runs its `forward` on instances of torch's class, so
+that must use neither `super()` nor a method that torch's class lacks."""
 
 
 def replaces_base(ours: ModuleClass) -> ModuleClass:
@@ -18,12 +22,9 @@ def replaces_base(ours: ModuleClass) -> ModuleClass:
     return ours
 
 
-def convert(module: nn.Module) -> bool:
-    """Changes only the class, so parameters, hooks and references to the module all stay valid."""
-    ours = REPLACEMENTS.get(type(module))
-    if ours is not None:
-        module.__class__ = ours
-    return ours is not None
+def added_attributes(ours: type) -> dict[str, Any]:
+    """The defaults that our class adds to torch's, such as a stack's `skip_padding`."""
+    return {k: v for k, v in vars(ours).items() if not (k.startswith("__") or callable(v))}
 
 
 def converting_init(base: type[nn.Module]) -> Callable[..., None]:
@@ -34,8 +35,9 @@ def converting_init(base: type[nn.Module]) -> Callable[..., None]:
         given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, nn.Module)]
         users = {module for root in given for module in root.modules()}
         for module in self.modules():
-            if module not in users:
-                convert(module)
+            if module not in users and type(module) in REPLACEMENTS:
+                override.remove(module)  # a stack's layers may be copies of an accelerated one
+                module.__class__ = REPLACEMENTS[type(module)]
 
     __init__.__wrapped__ = base.__init__  # type: ignore[attr-defined]
     return __init__
@@ -45,8 +47,8 @@ def is_stock(module: Any, base: type[nn.Module]) -> bool:
     """Whether calling `module` would do just what `base` does: no override, wrapper or hook."""
     forward = getattr(type(module), "forward", None)
     return (
-        (forward is base.forward or forward is REPLACEMENTS.get(base, base).forward)  # type: ignore[attr-defined]
-        and "forward" not in module.__dict__
+        (forward is base.forward or forward is REPLACEMENTS.get(base, base).forward)
+        and ("forward" not in module.__dict__ or override.is_overridden(module))
         and not (
             module._forward_hooks
             or module._forward_pre_hooks
@@ -60,9 +62,21 @@ def is_stock(module: Any, base: type[nn.Module]) -> bool:
     )
 
 
+def is_ours(module: Any, base: type[nn.Module]) -> bool:
+    """Whether `module` is a stock `base` that runs our `forward`, by class or by `accelerate`."""
+    return is_stock(module, base) and (
+        "forward" in module.__dict__ or isinstance(module, REPLACEMENTS[base])
+    )
+
+
 def is_dense(value: Any) -> bool:
-    """Nested tensors and torch.fx's proxies are left to torch's own `forward`."""
-    return isinstance(value, torch.Tensor) and not value.is_nested
+    """Nested and sparse tensors, and torch.fx's proxies, are left to torch's own `forward`."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_fusable(value: Any, is_beyond_torch: bool = False) -> bool:
+    """Whether our `forward` takes the call. Unless only ours can, a FLOP counter gets torch's."""
+    return is_dense(value) and (is_beyond_torch or not is_counting_flops())
 
 
 def as_bias(mask: Tensor | None, like: Tensor) -> Tensor | None:

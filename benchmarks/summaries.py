@@ -8,12 +8,12 @@ import sys
 
 from examples import t5
 from transformer_kernels.seq2seq.scores import score
-from transformer_kernels.seq2seq.text import read_json_lines
+from transformer_kernels.seq2seq.text import read_pairs
 from transformer_kernels.seq2seq.translator import Translator
 
 
 def main(folder: str, data: str, source_field: str, target_field: str) -> None:
-    pairs = read_json_lines(data, (source_field, target_field))
+    pairs = read_pairs(data, (source_field, target_field))
     documents = [pair.source for pair in pairs]
     summaries = {
         "first sentence": [

@@ -1,7 +1,12 @@
 import io
 import math
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -10,7 +15,7 @@ for module in ("tokenizers", "safetensors", "tqdm", "sacrebleu", "rouge_score", 
     pytest.importorskip(module)
 
 from transformer_kernels.cli import main  # noqa: E402
-from transformer_kernels.seq2seq import analysis, scores, text, translator  # noqa: E402
+from transformer_kernels.seq2seq import analysis, scores, text, translator, vocabulary  # noqa: E402
 
 MODEL = str(Path(__file__).parent / "format-1")  # trained on the easy copying task
 
@@ -96,3 +101,115 @@ def test_attention_and_profile(tmp_path, capsys):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     rows = run(capsys, "profile", MODEL, "--lengths", 4, 9, "--new-tokens", 2).splitlines()[1:]
     assert [row.split()[0] for row in rows] == ["4", "9"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.txt", "ka\rle\nmi no\n"), ("a.jsonl", '{"source": "ka le"}\n{"source": "mi no"}\n')],
+)
+def test_translate_reads_the_sentences_of_a_file(tmp_path, capsys, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert run(capsys, "translate", MODEL, "--input", tmp_path / name) == "ka le\nmi no\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--data", ""), "data is empty"),
+        (("--source", "", "--target", ""), "source is empty"),
+        (("--source-field", "en"), "give the pairs"),
+        (("--minutes", 1e-5), "setting up took"),
+    ],
+)
+def test_a_slip_does_not_replace_the_model(tmp_path, capsys, monkeypatch, options, message):
+    few = text.noisy_copy_pairs(100)
+    monkeypatch.setattr(text, "noisy_copy_pairs", lambda *args: few)
+    folder = shutil.copytree(MODEL, tmp_path / "model")
+    assert message in run(capsys, "train", "--output", folder, "--overwrite", *options, status=1)
+    assert [(p.name, p.read_bytes()) for p in sorted(folder.iterdir())] == [
+        (p.name, p.read_bytes()) for p in sorted(Path(MODEL).iterdir())
+    ]
+
+
+def test_output_that_does_not_fit_the_disk_is_a_failure(tmp_path):
+    (tmp_path / "in.txt").write_text("ka le mi\n" * 20)
+    program = (
+        "import resource, sys; from transformer_kernels.cli import main; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100)); sys.exit(main())"
+    )
+    command = [sys.executable, "-B", "-c", program, "translate", MODEL, "--device=cpu"]
+    with (tmp_path / "out.txt").open("wb") as out:
+        done = subprocess.run(
+            [*command, "--input", tmp_path / "in.txt"],
+            stdout=out,
+            stderr=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+        )
+    assert (tmp_path / "out.txt").stat().st_size == 100
+    assert done.returncode == 1
+    assert done.stderr.endswith("File too large\n")
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--length-penalty=nan", "length_penalty must be"),
+        ("--length-penalty=1000", "length_penalty must be"),
+        ("--temperature=nan", "finite temperature"),
+        ("--top-p=nan", "top_p"),
+        ("--beams=1000000", "num_beams must be from 1 to 1000"),
+        ("--beams=0", "num_beams must be"),
+        (f"--max-new-tokens={10**30}", "max_new_tokens must be"),
+    ],
+)
+def test_wild_search_options_are_refused(tmp_path, capsys, option, message):
+    (tmp_path / "in.txt").write_text("ka le")
+    args = ("translate", MODEL, "--input", tmp_path / "in.txt", option)
+    assert message in run(capsys, *args, status=1)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 1e-300}, {"top_p": 1e-300}])
+def test_sampling_at_its_extremes_is_greedy(options):
+    found = translator.Translator.load(MODEL).translate(["ka 4 le"], do_sample=True, **options)
+    assert found == ["ka le"]
+
+
+def test_wide_beams_go_in_small_batches(monkeypatch):
+    stored, sizes = translator.Translator.load(MODEL), []
+    generate = stored.model.generate
+
+    def counted(source, *args, **options):
+        sizes.append(len(source))
+        return generate(source, *args, **options)
+
+    monkeypatch.setattr(stored.model, "generate", counted)
+    assert stored.translate(["ka 4 le"] * 3, num_beams=500) == ["ka le"] * 3
+    assert sizes == [1, 1, 1]
+
+
+def test_a_huge_line_is_refused_before_any_work(tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(vocabulary.Vocabulary, "learn")
+    monkeypatch.delattr(translator.Translator, "translate")
+    (tmp_path / "a.tsv").write_text("ka.\tka.\nle.\t" + "le" * 1_500_000)
+    for args in (("train", "--output", tmp_path / "model"), ("evaluate", MODEL)):
+        assert "line 2: longer than" in run(capsys, *args, "--data", tmp_path / "a.tsv", status=1)
+    assert not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("beams", [1, 5])
+def test_a_cut_output_is_reported(caplog, beams):
+    stored = translator.Translator.load(MODEL)
+    found = stored.translate(["no ku", "ka le mi no ku"], max_new_tokens=3, num_beams=beams)
+    assert found == ["no ku", "ka le mi"]
+    (message,) = caplog.messages
+    assert message.startswith("line 2: the output was cut at the limit of 3 tokens")
+
+
+def test_control_characters_are_drawn_as_escapes(tmp_path):
+    tokens = ["a\x01", "\uffff<"]
+    figure = analysis.AttentionMap(torch.eye(2)[None, None], tokens, tokens).plot(
+        tmp_path / "a.svg"
+    )
+    assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
+    assert [x.get_text() for x in figure.axes[0].get_xticklabels()] == [r"a\x01", r"\uffff<"]

@@ -69,7 +69,7 @@ def test_a_missing_translation_is_left_out_aloud(tmp_path, caplog):
         ("a.tsv", "a\tb".encode("utf-16"), "a.tsv, line 1: not UTF-8"),
         ("a.tsv", "a\tb".encode("utf-16-le"), "a.tsv: not UTF-8"),
         ("a.tsv", b"a\tb\n\nc", "a.tsv, line 3: expected 2 tab-separated fields, found 1"),
-        ("a.tsv", b"a\tb\tc", "found 3"),
+        ("a.tsv", b"a\tb\na\tb\tc\na\tb", "line 2: expected 2 tab-separated fields, found 3"),
         ("a.tsv", b"\n", "no pairs"),
         ("a.jsonl", b'{"source": "a"}', "a.jsonl, line 1: no field 'target'; it has 'source'"),
         ("a.jsonl", b'{"source": "a", "target": null}', "field 'target' is not text"),
@@ -144,4 +144,4 @@ def test_quotes_in_tsv_are_text_unless_a_program_added_them(tmp_path, quoting):
             file.writelines("\t".join(row) + "\n" for row in rows)
         else:
             csv.writer(file, "excel-tab", quoting=quoting).writerows(rows)
-    assert [(pair.source.text, pair.target.text) for pair in text.read_tsv(path)] == rows
+    assert [(pair.source.text, pair.target.text) for pair in text.read_pairs(path)] == rows

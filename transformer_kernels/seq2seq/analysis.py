@@ -65,10 +65,16 @@ class AttentionMap(NamedTuple):
                 ):
                     step = -(-len(tokens) // _MOST_LABELLED_TOKENS)
                     style = {"fontsize": 8, "rotation": angle, "parse_math": False}
-                    axis.set_ticks(range(0, len(tokens), step), tokens[::step], **style)
+                    labels = [_printable(token) for token in tokens[::step]]
+                    axis.set_ticks(range(0, len(tokens), step), labels, **style)
         figure.colorbar(image, ax=grid, shrink=0.6, label="weight")
         figure.savefig(path, dpi=110)
         return figure
+
+
+def _printable(token: str) -> str:
+    """XML forbids control characters, and no font draws them, so they are shown as escapes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in token)
 
 
 def _chosen(name: str, number: int | None, count: int) -> Sequence[int]:

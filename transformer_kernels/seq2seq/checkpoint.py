@@ -4,11 +4,14 @@ Each file is named after its content, and `checkpoint.json` is replaced last, in
 save that stops at any point leaves the previous checkpoint whole. Nothing is pickled.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +20,46 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from ..errors import InputError
+from .lengths import TargetLengths
 from .model import Seq2SeqTransformer
 from .vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
 INDEX = "checkpoint.json"
+_LOCK = "training.lock"
 _SUFFIXES = {"weights": "safetensors", "tokenizer": "json", "training": "safetensors"}
 _OUR_FILE = re.compile(rf"({'|'.join(_SUFFIXES)})-[0-9a-f]{{16}}\.(safetensors|json)(\.partial)?")
 
 
 def exists(folder: Path) -> bool:
     return (folder / INDEX).exists()
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Makes the folder, and shows that it takes files. The lock ends with its process."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written to ({error.strerror})") from None
+    with (folder / _LOCK).open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A run that has just ended may have removed the file that we opened.
+            is_ours = os.path.samestat(os.fstat(lock.fileno()), (folder / _LOCK).stat())
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        if not is_ours:
+            raise InputError(f"{folder}: another run is training into it")
+        try:
+            yield
+        finally:
+            (folder / _LOCK).unlink(missing_ok=True)
+            if is_new:
+                with contextlib.suppress(OSError):  # it goes only if nothing was saved
+                    folder.rmdir()
 
 
 def _file_name(kind: str, digest: str) -> str:
@@ -58,6 +90,7 @@ def save(
     folder: Path,
     model: Seq2SeqTransformer,
     vocabulary: Vocabulary,
+    target_lengths: TargetLengths,
     training: tuple[Mapping[str, Any], Mapping[str, Tensor]] | None = None,
 ) -> None:
     """`training` is what resuming needs: some JSON, and some tensors."""
@@ -69,6 +102,7 @@ def save(
         contents["training"] = _serialized(training[1])
     digests = {kind: hashlib.sha256(content).hexdigest() for kind, content in contents.items()}
     index = {"format_version": FORMAT_VERSION, "model": model.options, "sha256": digests}
+    index["target_lengths"] = target_lengths._asdict()
     index["training"] = training[0] if training else None
     folder.mkdir(parents=True, exist_ok=True)
     files = {_file_name(kind, digests[kind]): content for kind, content in contents.items()}
@@ -90,6 +124,8 @@ class Checkpoint:
             index = json.loads(self.path.read_bytes())
             version, self.digests = index["format_version"], dict(index["sha256"])
             self.options, self.training = index["model"], index["training"]
+            lengths = TargetLengths(**index.get("target_lengths", {}))
+            self.target_lengths = TargetLengths(float(lengths.ratio), int(lengths.longest))
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.path}: damaged ({type(error).__name__}: {error})") from None
         if version != FORMAT_VERSION:

@@ -174,12 +174,18 @@ class Seq2SeqTransformer(nn.Module):
         `max_new_tokens` may give each row its own limit. Beams are ranked by log-probability over
         `length ** length_penalty`. Dropout is off, whatever mode the model is in.
         """
+        if isinstance(max_new_tokens, int):
+            max_new_tokens = max(0, min(max_new_tokens, self.max_length + 1))  # to fit in int64
         limits = torch.as_tensor(max_new_tokens, device=src_ids.device).expand(src_ids.shape[:1])
         longest = int(limits.max()) if limits.numel() else 0
         if limits.numel() and not 1 <= int(limits.min()) <= longest <= self.max_length:
             raise ArgumentError(f"max_new_tokens must be from 1 to max_length, {self.max_length}")
-        if num_beams < 1 or (do_sample and num_beams > 1):
-            raise ArgumentError("num_beams must be at least 1, and exactly 1 with do_sample")
+        if not 1 <= num_beams <= (1 if do_sample else search.MOST_BEAMS):
+            raise ArgumentError(
+                f"num_beams must be from 1 to {search.MOST_BEAMS}, and 1 with do_sample"
+            )
+        if not abs(length_penalty) <= (most := search.MOST_LENGTH_PENALTY):
+            raise ArgumentError(f"length_penalty must be from -{most} to {most}")
         choose = search.sampler(temperature, top_k, top_p) if do_sample else search.most_likely
         rules = search.Rules(self.pad_id, self.bos_id, self.eos_id, min_new_tokens, limits, longest)
         training = [module for module in self.modules() if module.training]

@@ -10,6 +10,9 @@ from torch import Tensor
 from .. import ops
 from ..errors import ArgumentError
 
+MOST_BEAMS = 1000  # a step ranks the square of this many candidates
+MOST_LENGTH_PENALTY = 10  # beyond it, powers of the length overflow float32
+
 
 class Decoding(Protocol):
     def step(self, tokens: Tensor) -> Tensor:
@@ -50,15 +53,18 @@ def most_likely(logits: Tensor) -> Tensor:
 
 
 def sampler(temperature: float, top_k: int, top_p: float) -> Callable[[Tensor], Tensor]:
-    if temperature <= 0 or top_k < 0 or not 0 < top_p <= 1:
-        raise ArgumentError("sampling needs temperature > 0, top_k >= 0 and 0 < top_p <= 1")
+    if not (0 < temperature < math.inf and top_k >= 0 and 0 < top_p <= 1):
+        raise ArgumentError(
+            "sampling needs a finite temperature > 0, top_k >= 0 and 0 < top_p <= 1"
+        )
+    scale = 1 / min(max(temperature, 1e-20), 1e20)  # beyond these, float32 gives NaN
 
     def sample(logits: Tensor) -> Tensor:
         if not top_k and top_p == 1:
-            return ops.softmax(logits.float(), scale=1 / temperature).multinomial(1)[:, 0]
+            return ops.softmax(logits.float(), scale=scale).multinomial(1)[:, 0]
         best, tokens = logits.float().topk(min(top_k or logits.size(1), logits.size(1)))
-        chances = ops.softmax(best, scale=1 / temperature)
-        chances *= chances.cumsum(1) - chances < top_p
+        chances = ops.softmax(best, scale=scale)
+        chances[:, 1:] *= chances.cumsum(1)[:, :-1] < top_p
         return tokens.gather(1, chances.multinomial(1))[:, 0]
 
     return sample

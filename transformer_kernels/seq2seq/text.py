@@ -1,26 +1,32 @@
 """Reads sentences and sentence pairs from UTF-8 files, or makes up pairs to learn from."""
 
-import io
-import json
 import logging
 import random
-import re
-import sys
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import ArgumentError, InputError
+from .fields import DEFAULT_FIELDS
+from .json_records import is_json, read_json
+from .lines import Line, read_file, read_lines
+from .tables import read_table
+
+__all__ = [
+    "COPY_TASKS",
+    "Line",
+    "Pair",
+    "as_lines",
+    "clean",
+    "noisy_copy_pairs",
+    "read_lines",
+    "read_pairs",
+    "read_parallel",
+    "read_sources",
+]
 
 logger = logging.getLogger("transformer_kernels")
-
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
-
-
-class Line(NamedTuple):
-    text: str
-    origin: str  # such as "train.en, line 7", for messages
 
 
 class Pair(NamedTuple):
@@ -38,113 +44,74 @@ def as_lines(texts: Iterable[str | Line]) -> list[Line]:
     return [t if isinstance(t, Line) else Line(t, f"line {n}") for n, t in enumerate(texts, 1)]
 
 
-def read_lines(path: Path | str | None) -> list[Line]:
-    """Of standard input if `path` is None. Only LF, CR LF and CR end a line."""
-    name = "standard input" if path is None else str(path)
-    data = sys.stdin.buffer.read() if path is None else Path(path).read_bytes()
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        number = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {number}: not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{name}: not UTF-8 text (it holds NUL bytes); save the file as UTF-8")
-    lines = enumerate(io.StringIO(text, newline=None), 1)
-    return [Line(line.removesuffix("\n"), f"{name}, line {number}") for number, line in lines]
-
-
-def _filled(lines: list[Line]) -> list[Line]:
-    return [line for line in lines if line.text.strip()]
-
-
 def _usable(pairs: list[Pair], name: object) -> list[Pair]:
-    halves = [p for p in pairs if bool(p.source.text.strip()) != bool(p.target.text.strip())]
+    halves = [pair for pair in pairs if pair.source.is_blank != pair.target.is_blank]
     if halves:
         where = halves[0].source.origin
         logger.warning("left out %d pairs with one side blank, the first at %s", len(halves), where)
-    pairs = [pair for pair in pairs if pair.source.text.strip() and pair.target.text.strip()]
+    pairs = [pair for pair in pairs if not (pair.source.is_blank or pair.target.is_blank)]
     if not pairs:
         raise InputError(f"{name}: there are no pairs to read")
     return pairs
 
 
+def _sentences(path: Path | str) -> list[Line]:
+    """Its lines, less the blank ones at the end."""
+    file = read_file(path)
+    if file.suffix and is_json(file):
+        raise InputError(f"{path}: is JSON, not one sentence a line; give it as --data")
+    lines = file.lines()
+    while lines and lines[-1].is_blank:
+        lines.pop()
+    return lines
+
+
+def _single_spaced(lines: list[Line], count: int) -> list[Line]:
+    """Undoes a blank after each line, if that leaves `count` lines."""
+    is_double = len(lines) == 2 * count - 1 and all(line.is_blank for line in lines[1::2])
+    return lines[::2] if is_double else lines
+
+
 def read_parallel(source: Path | str, target: Path | str) -> list[Pair]:
-    """Two files with one sentence a line."""
-    sources, targets = read_lines(source), read_lines(target)
-    same_count = len(_filled(sources)) == len(_filled(targets))
+    """Two files with one sentence a line. Lines with the same number are a pair."""
+    sources, targets = _sentences(source), _sentences(target)
+    sources, targets = _single_spaced(sources, len(targets)), _single_spaced(targets, len(sources))
+    pairs = [Pair(*lines) for lines in zip(sources, targets, strict=False)]
+    halves = [pair for pair in pairs if pair.source.is_blank != pair.target.is_blank]
+    blanks = [pair.source if pair.source.is_blank else pair.target for pair in halves]
+    lone_blank = f"{blanks[0].origin}: blank here, but not in the other file" if blanks else ""
     if len(sources) != len(targets):
-        if not same_count:
-            raise InputError(f"{source} has {len(sources)} lines, but {target} has {len(targets)}")
-        sources, targets = _filled(sources), _filled(targets)
-    pairs = [Pair(*lines) for lines in zip(sources, targets, strict=True)]
-    for pair in pairs if same_count else ():
-        # Either two translations are missing, or stray blank lines have shifted the pairs.
-        if len(blank := [line for line in pair[:2] if not line.text.strip()]) == 1:
-            raise InputError(f"{blank[0].origin}: blank here, but not in the other file")
+        counts = f"{source} has {len(sources)} lines, but {target} has {len(targets)}"
+        raise InputError(f"{lone_blank}; {counts}" if blanks else counts)
+    # With equal counts, a stray blank in one file can only be hidden by one in the other.
+    if len({pair.source.is_blank for pair in halves}) > 1:
+        raise InputError(
+            f"{lone_blank}, which has blanks elsewhere, so the pairs may be shifted; remove stray "
+            "blank lines, or if they mark missing sentences, join the files with `paste` for --data"
+        )
     return _usable(pairs, source)
 
 
-def _is_quoted_by_a_program(cells: list[str]) -> bool:
-    """Spreadsheets quote every cell, or those with a comma or a quote. Other quotes are text."""
-    quoted = [cell for cell in cells if '"' in cell]
-    if not all(map(_QUOTED_CELL.fullmatch, quoted)):
-        return False
-    return len(quoted) == len(cells) or all("," in cell or '""' in cell for cell in quoted)
-
-
-def read_tsv(path: Path | str, fields: tuple[str, str] = ("source", "target")) -> list[Pair]:
-    """A source, a tab and a target a line. A first line with `fields` is a header."""
-    rows = [(line.text.split("\t"), line.origin) for line in _filled(read_lines(path))]
-    if _is_quoted_by_a_program([cell for cells, _ in rows for cell in cells if cell]):
-        rows = [
-            ([cell[1:-1].replace('""', '"') if '"' in cell else cell for cell in cells], at)
-            for cells, at in rows
-        ]
-    columns, width = (0, 1), 2
-    header = [cell.strip().lower() for cell in rows[0][0]] if rows else []
-    if all(field.lower() in header for field in fields):
-        columns, width = (
-            (header.index(fields[0].lower()), header.index(fields[1].lower())),
-            len(header),
-        )
-        del rows[0]
-    elif fields != ("source", "target"):
-        raise InputError(f"{path}, line 1: no columns are named {fields[0]!r} and {fields[1]!r}")
-    for cells, origin in rows:
-        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-            raise InputError(f"{origin}: expected {width} tab-separated fields, found {len(cells)}")
-    pairs = [Pair(Line(cells[columns[0]], at), Line(cells[columns[1]], at)) for cells, at in rows]
+def read_pairs(path: Path | str, fields: tuple[str, str] = DEFAULT_FIELDS) -> list[Pair]:
+    """JSON, CSV, or else TSV. A list of sources is joined; one of targets holds references."""
+    file, pairs = read_file(path), []
+    for (sources, targets), origin in (read_json if is_json(file) else read_table)(file, fields):
+        references = tuple(text for text in targets if text.strip())
+        target = Line(references[0] if references else "", origin)
+        pairs.append(Pair(Line(" ".join(sources), origin), target, references))
     return _usable(pairs, path)
 
 
-def field_of(line: Line, field: str) -> list[str]:
-    """The text, or the list of texts, under `field` in a line of JSON."""
-    try:
-        record: Any = json.loads(line.text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{line.origin}: not JSON ({getattr(error, 'msg', error)})") from None
-    if not isinstance(record, dict) or field not in record:
-        found = f"; it has {', '.join(map(repr, record))}" if isinstance(record, dict) else ""
-        raise InputError(f"{line.origin}: no field {field!r}{found}")
-    texts = record[field] if isinstance(record[field], list) else [record[field]]
-    if not texts or not all(isinstance(text, str) for text in texts):
-        raise InputError(f"{line.origin}: field {field!r} is not text")
-    return texts
-
-
-def read_json_lines(path: Path | str, fields: tuple[str, str] = ("source", "target")) -> list[Pair]:
-    """A source that is a list is joined. A target that is a list holds several references."""
-    pairs = []
-    for line in _filled(read_lines(path)):
-        source, targets = " ".join(field_of(line, fields[0])), field_of(line, fields[1])
-        pairs.append(Pair(Line(source, line.origin), Line(targets[0], line.origin), tuple(targets)))
-    return _usable(pairs, path)
-
-
-def read_pairs(path: Path | str, fields: tuple[str, str] = ("source", "target")) -> list[Pair]:
-    """JSON Lines if the name ends in .jsonl, .ndjson or .json, and TSV otherwise."""
-    is_json = Path(path).suffix.lower() in (".jsonl", ".ndjson", ".json")
-    return (read_json_lines if is_json else read_tsv)(path, fields)
+def read_sources(path: Path | str | None, field: str | None = None) -> list[Line]:
+    """The lines of plain text, or one field of JSON, CSV or TSV. Blank ones keep their place."""
+    file, fields = read_file(path), [field or DEFAULT_FIELDS[0]]
+    if file.suffix in (".csv", ".tsv"):
+        records = read_table(file, fields)
+    elif field or is_json(file):
+        records = read_json(file, fields)
+    else:
+        return file.lines()
+    return [Line(" ".join(texts), origin) for (texts,), origin in records]
 
 
 # difficulty: (different words, the most in a sentence, the chance of noise before each)

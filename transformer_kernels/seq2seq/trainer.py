@@ -8,6 +8,8 @@ import copy
 import dataclasses
 import hashlib
 import json
+import logging
+import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -24,10 +26,14 @@ from ..backends.products import is_emulated
 from ..errors import ArgumentError, InputError
 from . import checkpoint
 from .batches import Ids, WordNoise, epoch_order, padded, split_by_tokens
+from .interrupts import deferred_signals
+from .lengths import TargetLengths
 from .model import Seq2SeqTransformer
 from .settings import Settings
 from .text import Pair
 from .vocabulary import BOS_ID, Vocabulary
+
+logger = logging.getLogger("transformer_kernels")
 
 Example = tuple[Ids, Ids]
 
@@ -73,6 +79,7 @@ class Trainer:
         self.device = model.position_table.device
         self.examples, self.validation = self._encode(pairs), self._encode(validation)
         self.digest = hashlib.sha256(json.dumps(self.examples).encode()).hexdigest()
+        self.target_lengths = TargetLengths.of([*self.examples, *self.validation])
         self.rank, self.processes = (
             (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         )
@@ -93,6 +100,7 @@ class Trainer:
         self.progress = Progress()
         self.snapshots: list[Tensor] = []  # the flattened weights at the last few checkpoints
         self.best: Tensor | None = None  # those that the model's folder holds
+        self.saved_step = 0
 
     def _encode(self, pairs: Sequence[Pair]) -> list[Example]:
         limit = (self.model.max_length, self.settings.truncate)
@@ -141,17 +149,29 @@ class Trainer:
         self.optimizer.step()
         return loss.detach()
 
-    def _share_done(self, epochs_done: float) -> float:
-        if not self.settings.minutes:
-            return epochs_done / self.settings.epochs
-        share = torch.tensor(self.progress.seconds / 60 / self.settings.minutes, device=self.device)
+    def _status(self, epochs_done: float, stop: bool) -> tuple[float, bool]:
+        """The share of the budget that is spent, and whether to stop. All processes agree."""
+        minutes, epochs = self.settings.minutes, self.settings.epochs
+        share = self.progress.seconds / 60 / minutes if minutes else epochs_done / epochs
         if self.processes > 1:
-            dist.broadcast(share, 0)  # one clock for all
-        return share.item()
+            status = torch.tensor([share, stop], dtype=torch.float64, device=self.device)
+            dist.all_reduce(status, dist.ReduceOp.MAX)
+            share, stop = status.tolist()
+        return share, bool(stop)
+
+    def _check_room(self, folder: Path) -> None:
+        """A checkpoint holds the weights, the optimizer's two moments, and a snapshot at least."""
+        needed = 4 * sum(parameter.nbytes for parameter in self.parameters.values())
+        if self.rank == 0 and (disk := shutil.disk_usage(folder)).total and disk.free < needed:
+            raise InputError(f"{folder}: its disk has no room for a checkpoint of {needed:,} bytes")
+
+    def _replaces_a_model(self, folder: Path) -> bool:
+        return not self.saved_step and checkpoint.exists(folder)
 
     def run(self, folder: Path, started: float, quiet: bool = False) -> None:
         """`started` is when, by `time.monotonic`, this run began to count against `minutes`."""
-        progress, started = self.progress, started - self.progress.seconds
+        self._check_room(folder)
+        progress = self.progress
         bar = tqdm(
             total=1.0,
             bar_format="{percentage:3.0f}%|{bar}| {elapsed}, {remaining} left{postfix}",
@@ -159,35 +179,62 @@ class Trainer:
             mininterval=0.5 if sys.stderr.isatty() else 30,
             smoothing=0,
         )
+        with deferred_signals() as signals, bar:
+            try:
+                self._train(folder, started - progress.seconds, bar, signals)
+            except KeyboardInterrupt:
+                self._save_interrupted(folder, bar)
+                raise
+
+    def _save_interrupted(self, folder: Path, bar: tqdm) -> None:
+        if self.progress.step > self.saved_step and self.rank == 0:
+            # Whoever stops an overwriting run this early may want the old model.
+            place = folder / "interrupted" if self._replaces_a_model(folder) else folder
+            self.save(place, bar, interrupted=True)
+            logger.warning("%s: saved at step %d; --resume goes on", place, self.progress.step)
+
+    def _train(self, folder: Path, started: float, bar: tqdm, signals: list[int]) -> None:
+        progress = self.progress
         steps, lengths = self.steps_of(progress.epoch), _lengths(self.examples)
-        tokens, counted_from = 0, time.monotonic()
+        first_step, tokens, counted_from = progress.step, 0, time.monotonic()
+        # Half of the budget is the least that may replace a model.
+        latest_start = 0.5 if self._replaces_a_model(folder) else 1.0
         self.model.train()
-        with bar:
-            while True:
-                progress.seconds = time.monotonic() - started
-                epochs_done = progress.epoch + progress.step_in_epoch / len(steps)
-                share_done = self._share_done(epochs_done)
-                if share_done >= 1:
-                    break
-                indices = steps[progress.step_in_epoch]
-                loss = self.step(indices, epochs_done, share_done)
-                progress.step, progress.step_in_epoch = (
-                    progress.step + 1,
-                    progress.step_in_epoch + 1,
+        while True:
+            progress.seconds = time.monotonic() - started
+            epochs_done = progress.epoch + progress.step_in_epoch / len(steps)
+            share_done, stop = self._status(epochs_done, bool(signals))
+            if progress.step == 0 and share_done >= latest_start:
+                raise ArgumentError(
+                    f"setting up took {progress.seconds:.1f} seconds, which leaves too little of "
+                    f"{self.settings.minutes} minutes to train; raise minutes"
                 )
-                if progress.step_in_epoch == len(steps):
-                    progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
-                    steps = self.steps_of(progress.epoch)
-                tokens += sum(lengths[index] for index in indices)
-                if progress.step % 10 == 0:
-                    rate = tokens / (time.monotonic() - counted_from)
-                    status = f"epoch {epochs_done:.1f}, loss {loss:.2f}, {rate:,.0f} tokens/s"
-                    bar.set_postfix_str(status, refresh=False)
-                    bar.update(share_done - bar.n)
-                if progress.step % self.settings.checkpoint_steps == 0:
-                    self.save(folder, bar)
-            bar.update(1 - bar.n)
+            if share_done >= 1:
+                break
+            if stop:
+                if self.processes > 1:  # torchrun ends all the processes when one exits
+                    self._save_interrupted(folder, bar)
+                    dist.barrier()
+                raise KeyboardInterrupt
+            indices = steps[progress.step_in_epoch]
+            loss = self.step(indices, epochs_done, share_done)
+            progress.step, progress.step_in_epoch = progress.step + 1, progress.step_in_epoch + 1
+            if progress.step_in_epoch == len(steps):
+                progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
+                steps = self.steps_of(progress.epoch)
+            tokens += sum(lengths[index] for index in indices)
+            if progress.step % 10 == 0:
+                rate = tokens / (time.monotonic() - counted_from)
+                status = f"epoch {epochs_done:.1f}, loss {loss:.2f}, {rate:,.0f} tokens/s"
+                bar.set_postfix_str(status, refresh=False)
+                bar.update(share_done - bar.n)
+            if progress.step % self.settings.checkpoint_steps == 0:
+                self.save(folder, bar)
+        bar.update(1 - bar.n)
+        if progress.step > first_step:
             self.save(folder, bar)
+        else:
+            logger.warning("%s: its budget is spent; give more epochs or minutes to go on", folder)
 
     @torch.no_grad()
     def validation_loss(self, model: Seq2SeqTransformer) -> float:
@@ -197,12 +244,13 @@ class Trainer:
         total = sum(loss([self.validation[i] for i in batch], 0.0).item() for batch in batches)
         return total / max(1, sum(len(target) for _, target in self.validation))
 
-    def save(self, folder: Path, bar: tqdm) -> None:
+    def save(self, folder: Path, bar: tqdm, interrupted: bool = False) -> None:
         """Users load what validates best: the latest model, a mean of a few, or an earlier one."""
         latest = nn.utils.parameters_to_vector(self.parameters.values()).detach()
         if not latest.isfinite().all():
             raise ArgumentError("training diverged and was not saved; lower learning_rate")
-        self.snapshots = [*self.snapshots, latest][-self.settings.average :]
+        snapshots, best_before = self.snapshots, self.best
+        self.snapshots = [*snapshots, latest][-self.settings.average :]
         if self.rank > 0:
             return
         candidates = {"latest": latest}
@@ -216,7 +264,11 @@ class Trainer:
             losses[name] = self.validation_loss(published)
         self.best = candidates[min(losses, key=losses.__getitem__)]
         nn.utils.vector_to_parameters(self.best, published.parameters())
-        tensors = {"snapshots": torch.stack(self.snapshots)}
+        tensors = {
+            "snapshots": torch.stack([*snapshots, latest] if interrupted else self.snapshots)
+        }
+        if interrupted and best_before is not None:
+            tensors["best"] = best_before.clone()
         for name, parameter in self.parameters.items():
             tensors |= {
                 f"{key}/{name}": value for key, value in self.optimizer.state[parameter].items()
@@ -226,8 +278,10 @@ class Trainer:
             "progress": dataclasses.asdict(self.progress),
             "data_sha256": self.digest,
             "processes": self.processes,
+            "interrupted": interrupted,
         }
-        checkpoint.save(folder, published, self.vocabulary, (notes, tensors))
+        checkpoint.save(folder, published, self.vocabulary, self.target_lengths, (notes, tensors))
+        self.saved_step = self.progress.step
         if self.validation and not bar.disable:
             found = ", ".join(f"{loss:.3f} ({name})" for name, loss in losses.items())
             bar.write(f"step {self.progress.step}: saved; validation loss {found}", sys.stderr)
@@ -248,7 +302,10 @@ class Trainer:
             self.parameters.values(), self.snapshots[-1].split(sizes), strict=True
         ):
             parameter.detach().copy_(values.view_as(parameter))
+        if saved.training.get("interrupted"):  # an unbroken run has no checkpoint at this step
+            self.snapshots, self.best = self.snapshots[:-1], tensors.pop("best", None)
         for key, value in tensors.items():
             entry, name = key.split("/")
             self.optimizer.state[self.parameters[name]][entry] = value.clone()
         self.progress = Progress(**saved.training["progress"])
+        self.saved_step = self.progress.step

@@ -18,7 +18,7 @@ from .settings import Settings
 from .text import Pair
 from .trainer import Trainer
 from .translator import Translator, choose_device
-from .vocabulary import Vocabulary, check_encodable
+from .vocabulary import Vocabulary, bounded_text
 
 
 @contextlib.contextmanager
@@ -37,6 +37,27 @@ def _process_group(device: torch.device) -> Iterator[torch.device]:
         dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def _claimed(folder: Path, may_hold_model: bool) -> Iterator[None]:
+    """The first process locks the folder for the whole group, and all hear of a refusal."""
+    refusal: list[Exception | None] = [None]
+    with contextlib.ExitStack() as stack:
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            try:
+                stack.enter_context(checkpoint.sole_writer(folder))
+                if checkpoint.exists(folder) and not may_hold_model:
+                    raise InputError(
+                        f"{folder}: holds a model already; pass --resume or --overwrite"
+                    )
+            except (InputError, OSError) as error:
+                refusal = [error]
+        if dist.is_initialized():
+            dist.broadcast_object_list(refusal, 0)
+        if refusal[0]:
+            raise refusal[0]
+        yield
+
+
 def _hold_out(pairs: Sequence[Pair], seed: int) -> tuple[list[Pair], list[Pair]]:
     """One pair in fifty, up to 300, to validate on."""
     count = min(300, len(pairs) // 50)
@@ -45,10 +66,9 @@ def _hold_out(pairs: Sequence[Pair], seed: int) -> tuple[list[Pair], list[Pair]]
 
 
 def _new_model(pairs: Sequence[Pair], settings: Settings) -> tuple[Seq2SeqTransformer, Vocabulary]:
-    lines = [line for pair in pairs for line in (pair.source, pair.target)]
-    for line in lines:
-        check_encodable(line)
-    vocabulary = Vocabulary.learn((line.text for line in lines), settings.vocabulary_size)
+    limit = (settings.max_length, settings.truncate)
+    texts = [bounded_text(line, *limit) for pair in pairs for line in (pair.source, pair.target)]
+    vocabulary = Vocabulary.learn(texts, settings.vocabulary_size)
     names = (
         "d_model",
         "nhead",
@@ -80,21 +100,17 @@ def train(
     """Train a model into the folder `output`. `options` are the fields of `Settings`.
 
     With no `validation`, a few of `pairs` are held out. A resumed run keeps the settings that it
-    began with, except those given again; a longer budget continues a finished run.
+    began with, except those given again; a longer budget continues a finished run. Ctrl-C or
+    SIGTERM saves the run before it takes effect.
     """
     started, folder = time.monotonic(), Path(output)
     if not pairs:
         raise ArgumentError("pairs is empty")
-    if checkpoint.exists(folder) and not (resume or overwrite):
-        raise InputError(f"{folder}: holds a model already; pass --resume or --overwrite")
-    saved = checkpoint.Checkpoint(folder) if resume else None
-    if saved:
-        options = _resumed_options(saved, options)
-    settings = Settings(**options)
-    folder.mkdir(parents=True, exist_ok=True)  # a wrong path fails now, not after training
-    if validation is None:
-        pairs, validation = _hold_out(pairs, settings.seed)
-    with _process_group(choose_device(device)) as place:
+    with _process_group(choose_device(device)) as place, _claimed(folder, resume or overwrite):
+        saved = checkpoint.Checkpoint(folder) if resume else None
+        settings = Settings(**_resumed_options(saved, options) if saved else options)
+        if validation is None:
+            pairs, validation = _hold_out(pairs, settings.seed)
         model, vocabulary = (
             (saved.model(), saved.vocabulary()) if saved else _new_model(pairs, settings)
         )
@@ -104,7 +120,7 @@ def train(
         trainer.run(folder, started, quiet)
         if dist.is_initialized():
             dist.barrier()
-    return Translator.load(folder, str(place))
+        return Translator.load(folder, str(place))
 
 
 def _resumed_options(saved: checkpoint.Checkpoint, given: dict[str, Any]) -> dict[str, Any]:

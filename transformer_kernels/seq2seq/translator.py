@@ -1,5 +1,6 @@
 """A trained model with its vocabulary: text in, text out."""
 
+import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,15 @@ import torch
 from ..errors import ArgumentError
 from .batches import padded, split_by_tokens
 from .checkpoint import Checkpoint
+from .lengths import MARGIN, TargetLengths
 from .model import Seq2SeqTransformer
 from .text import Line, as_lines
-from .vocabulary import Vocabulary
+from .vocabulary import EOS_ID, Vocabulary
 
-_BATCH_TOKENS = 2000
+logger = logging.getLogger("transformer_kernels")
+
+_BEAMS = 5
+_BATCH_TOKENS = 2000  # at up to _BEAMS beams; each further beam needs its own cache
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -29,13 +34,21 @@ def choose_device(name: str | None) -> torch.device:
 
 
 class Translator:
-    def __init__(self, model: Seq2SeqTransformer, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self,
+        model: Seq2SeqTransformer,
+        vocabulary: Vocabulary,
+        target_lengths: TargetLengths | None = None,
+    ) -> None:
         self.model, self.vocabulary = model.eval(), vocabulary
+        self.target_lengths = target_lengths or TargetLengths()
 
     @classmethod
     def load(cls, folder: Path | str, device: str | None = None) -> "Translator":
         saved = Checkpoint(folder)
-        return cls(saved.model().to(choose_device(device)), saved.vocabulary())
+        return cls(
+            saved.model().to(choose_device(device)), saved.vocabulary(), saved.target_lengths
+        )
 
     @property
     def device(self) -> torch.device:
@@ -44,38 +57,51 @@ class Translator:
     def translate(self, texts: Iterable[str | Line], **options: Any) -> list[str]:
         """One line out for each in; a blank one stays blank.
 
-        `options` are `truncate` and those of `generate`. The default is five beams, and at most
-        twice the source's tokens plus sixteen.
+        `options` are `truncate` and those of `generate`. The default is five beams, and room for
+        twice the source's tokens plus sixteen, or for more if the training data needed it. An
+        output that reaches its limit is named in a logged warning.
         """
-        return self._generate(texts, lambda tokens: 2 * tokens + 16, **options)
+        return self._generate(texts, lambda tokens: 2 * tokens + MARGIN, **options)
 
     def summarize(self, texts: Iterable[str | Line], **options: Any) -> list[str]:
-        """As `translate`, but at most 64 tokens for each text by default."""
+        """As `translate`, but with room for 64 tokens, or more if the training data needed it."""
         return self._generate(texts, lambda tokens: 64, **options)
 
     def _generate(
         self,
         texts: Iterable[str | Line],
-        default_limit: Callable[[int], int],
+        least_limit: Callable[[int], int],
         truncate: bool = False,
         **options: Any,
     ) -> list[str]:
         if isinstance(texts, str):
             raise TypeError("texts must be a list of strings, not one string")
-        sources = self.vocabulary.encode(as_lines(texts), self.model.max_length, truncate)
+        lines, most = as_lines(texts), self.model.max_length
+        sources = self.vocabulary.encode(lines, most, truncate)
         lengths = [len(ids) for ids in sources]
-        order = sorted(
-            (i for i, length in enumerate(lengths) if length > 1), key=lengths.__getitem__
-        )
-        options.setdefault("num_beams", 1 if options.get("do_sample") else 5)
-        results = [""] * len(sources)
-        for batch in split_by_tokens(order, [max(16, length) for length in lengths], _BATCH_TOKENS):
-            limits = torch.tensor(
-                [min(default_limit(lengths[i]), self.model.max_length) for i in batch]
-            )
+        given = options.pop("max_new_tokens", None)
+        limits = [
+            min(max(least_limit(n), self.target_lengths.limit(n)), most) if given is None else given
+            for n in lengths
+        ]
+        beams = options.setdefault("num_beams", 1 if options.get("do_sample") else _BEAMS)
+        order = sorted((i for i, n in enumerate(lengths) if n > 1), key=lengths.__getitem__)
+        costs = [
+            max(16, n, (limit - MARGIN) // 2) for n, limit in zip(lengths, limits, strict=True)
+        ]
+        results, cut = [""] * len(sources), []
+        for batch in split_by_tokens(order, costs, _BATCH_TOKENS * _BEAMS // max(beams, _BEAMS)):
             source = padded([sources[i] for i in batch], self.device)
-            given: dict[str, Any] = {"max_new_tokens": limits} | options
-            generated = self.model.generate(source, **given)
+            limit = torch.tensor([limits[i] for i in batch]) if given is None else given
+            generated = self.model.generate(source, limit, **options)
             for index, ids in zip(batch, generated.tolist(), strict=True):
                 results[index] = self.vocabulary.decode(ids)
+                if EOS_ID not in ids:
+                    cut.append(index)
+        for index in sorted(cut):
+            remedy = "; --max-new-tokens raises it" if limits[index] < most else ""
+            logger.warning(
+                "%s: the output was cut at the limit of %d tokens%s",
+                *(lines[index].origin, limits[index], remedy),
+            )
         return results

@@ -38,17 +38,11 @@ class Vocabulary:
 
     def encode(self, lines: Sequence[Line], max_length: int, truncate: bool) -> list[list[int]]:
         """Each line's ids and then EOS_ID. A line past `max_length` is refused, or cut if asked."""
-        # More characters than this cannot fit, so a huge line is not tokenized to find that out.
-        texts = [clean(line.text)[: max_length * _MOST_BYTES_IN_A_TOKEN] for line in lines]
-        for line, text in zip(lines, texts, strict=True):
-            check_encodable(Line(text, line.origin))
+        texts = [bounded_text(line, max_length, truncate) for line in lines]
         encoded = [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts)]
         for line, ids in zip(lines, encoded, strict=True):
             if len(ids) >= max_length and not truncate:
-                raise InputError(
-                    f"{line.origin}: longer than the model's limit of {max_length} tokens; "
-                    "shorten it, or ask for it to be cut with --truncate"
-                )
+                raise _too_long(line, max_length)
         return [[*ids[: max_length - 1], EOS_ID] for ids in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -67,9 +61,22 @@ class Vocabulary:
         return sorted(id for token, id in self.tokenizer.get_vocab().items() if token[0] == "Ġ")
 
 
-def check_encodable(line: Line) -> None:
-    """JSON's escapes and a shell's arguments can both hold half of a surrogate pair."""
+def _too_long(line: Line, max_length: int) -> InputError:
+    return InputError(
+        f"{line.origin}: longer than the model's limit of {max_length} tokens; "
+        "shorten it, or ask for it to be cut with --truncate"
+    )
+
+
+def bounded_text(line: Line, max_length: int, truncate: bool) -> str:
+    """The clean text, refused or cut by its size alone: tokenizing a huge one takes minutes."""
+    most = max_length * _MOST_BYTES_IN_A_TOKEN
+    text = " ".join(line.text.split())
+    if len(text) > most and not truncate:
+        raise _too_long(line, max_length)
+    text = clean(text[:most])
     try:
-        line.text.encode()
-    except UnicodeEncodeError:
+        text.encode()
+    except UnicodeEncodeError:  # JSON's escapes and a shell's arguments can hold half of a pair
         raise InputError(f"{line.origin}: holds an incomplete Unicode character") from None
+    return text

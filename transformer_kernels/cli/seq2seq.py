@@ -1,20 +1,29 @@
-"""The `transformer-kernels` command. Each subcommand is a thin call into the Python API."""
+"""The subcommands that train and run an encoder-decoder model."""
 
 import argparse
 import dataclasses
 import os
-import sys
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import diagnostics
-from .errors import ArgumentError, InputError
-from .seq2seq import text
-from .seq2seq.settings import Settings
+from ..errors import ArgumentError
+from ..seq2seq import text
+from ..seq2seq.fields import DEFAULT_FIELDS
+from ..seq2seq.settings import Settings
+from .commands import Run, add_command
 
-_EXTRA_MODULES = ("tokenizers", "safetensors", "sacrebleu", "rouge_score", "matplotlib", "tqdm")
+# The commands import these late, so that the others run without them.
+EXTRA_MODULES = (
+    "tokenizers",
+    "safetensors",
+    "sacrebleu",
+    "rouge_score",
+    "regex",
+    "matplotlib",
+    "tqdm",
+)
 _COPY_TASK_SETTINGS = {
     "epochs": 6.0,
     "d_model": 64,
@@ -23,34 +32,6 @@ _COPY_TASK_SETTINGS = {
     "batch_tokens": 800,
     "dropout": 0.0,
 }
-
-
-def _info(args: Namespace) -> None:
-    for name, value in diagnostics.info().items():
-        print(f"{name:20} {value}")
-
-
-def _check(args: Namespace) -> int:
-    _info(args)
-    print(
-        "\n| device | op | dtype | back end | error in roundings | result |",
-        "|---" * 6 + "|",
-        sep="\n",
-    )
-    failures = 0
-    for device in diagnostics.devices()[:2]:
-        for op, dtype, backend, roundings, failure in diagnostics.check(device):
-            cells = (
-                device,
-                op,
-                str(dtype).removeprefix("torch."),
-                backend,
-                f"{roundings:.1f}",
-                failure or "ok",
-            )
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
-            failures += failure is not None
-    return min(failures, 1)
 
 
 def _pairs(args: Namespace, prefix: str = "") -> list[text.Pair] | None:
@@ -68,22 +49,24 @@ def _given(args: Namespace, names: Sequence[str]) -> dict[str, Any]:
 
 
 def _print_scores(hypotheses: list[str], pairs: list[text.Pair]) -> None:
-    from .seq2seq.scores import score
+    from ..seq2seq.scores import score
 
     for name, value in score(hypotheses, pairs).items():
         print(f"{name:8} {value:6.2f}")
 
 
 def _train(args: Namespace) -> None:
-    from .seq2seq.training import train
+    from ..seq2seq.training import train
 
     options = _given(args, [field.name for field in dataclasses.fields(Settings)])
-    files = _pairs(args)
+    files, validation = _pairs(args), _pairs(args, "valid_")
+    if not files and (validation or (args.source_field, args.target_field) != DEFAULT_FIELDS):
+        raise ArgumentError("give the pairs to train on: --source and --target, or --data")
     pairs = files or text.noisy_copy_pairs(20_000, args.difficulty)
     if not files and not args.resume:
         options = _COPY_TASK_SETTINGS | options
     options |= _given(args, ("resume", "overwrite", "device"))
-    translator = train(pairs, args.output, _pairs(args, "valid_"), **options)
+    translator = train(pairs, args.output, validation, **options)
     if not files and os.environ.get("RANK", "0") == "0":
         unseen = text.noisy_copy_pairs(200, args.difficulty, seed=1)
         found = translator.translate([pair.source for pair in unseen])
@@ -93,12 +76,12 @@ def _train(args: Namespace) -> None:
 
 
 def _translator(args: Namespace) -> Any:
-    from .seq2seq.translator import Translator
+    from ..seq2seq.translator import Translator
 
     return Translator.load(args.model, args.device)
 
 
-def _generated(args: Namespace, lines: list[text.Line]) -> list[str]:
+def _generated(args: Namespace, translator: Any, lines: list[text.Line]) -> list[str]:
     names = (
         "truncate",
         "num_beams",
@@ -110,30 +93,31 @@ def _generated(args: Namespace, lines: list[text.Line]) -> list[str]:
     )
     options = _given(args, names)
     options["do_sample"] = bool(options.keys() & names[-3:])
-    return getattr(_translator(args), args.task)(lines, **options)
+    return getattr(translator, args.task)(lines, **options)
 
 
 def _generate(args: Namespace) -> None:
-    lines = text.read_lines(args.input)
-    if args.field:
-        lines = [
-            line._replace(text=" ".join(text.field_of(line, args.field)))
-            if line.text.strip()
-            else line
-            for line in lines
-        ]
-    sys.stdout.buffer.write("".join(line + "\n" for line in _generated(args, lines)).encode())
+    translator = _translator(args)  # first, so that a wrong folder does not wait for input
+    found = _generated(args, translator, text.read_sources(args.input, args.field))
+    print("".join(line + "\n" for line in found), end="")
 
 
 def _evaluate(args: Namespace) -> None:
+    from ..seq2seq.vocabulary import bounded_text
+
     pairs = _pairs(args)
     if not pairs:
         raise ArgumentError("give --source and --target, or --data")
-    _print_scores(_generated(args, [pair.source for pair in pairs]), pairs)
+    translator = _translator(args)
+    limit = (translator.model.max_length, args.truncate)
+    for index, (source, target, references) in enumerate(pairs):  # a huge one would stall ROUGE
+        lines = [target._replace(text=each) for each in references] or [target]
+        pairs[index] = text.Pair(source, target, tuple(bounded_text(x, *limit) for x in lines))
+    _print_scores(_generated(args, translator, [pair.source for pair in pairs]), pairs)
 
 
 def _attention(args: Namespace) -> None:
-    from .seq2seq.analysis import attention_maps
+    from ..seq2seq.analysis import attention_maps
 
     if args.output.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         raise ArgumentError(f"--output must end in .png, .svg, .pdf or .jpg, not {args.output}")
@@ -146,7 +130,7 @@ def _attention(args: Namespace) -> None:
 
 
 def _profile(args: Namespace) -> None:
-    from .seq2seq.analysis import profile
+    from ..seq2seq.analysis import profile
 
     translator = _translator(args)
     lengths = args.lengths or [n for n in (8, 32, 128, 512) if n <= translator.model.max_length]
@@ -160,9 +144,10 @@ def _add_pair_options(parser: argparse.ArgumentParser, *prefixes: str) -> None:
     for prefix in prefixes:
         parser.add_argument(f"--{prefix}source", metavar="FILE", help="one sentence a line")
         parser.add_argument(f"--{prefix}target", metavar="FILE", help="their translations")
-        parser.add_argument(f"--{prefix}data", metavar="FILE", help="both, as .tsv or .jsonl")
-    parser.add_argument("--source-field", default="source", metavar="NAME", help="in --data")
-    parser.add_argument("--target-field", default="target", metavar="NAME", help="in --data")
+        parser.add_argument(f"--{prefix}data", metavar="FILE", help="both, as TSV, CSV or JSON")
+    for field in DEFAULT_FIELDS:
+        help = "a field of --data, or a column's number from 1"
+        parser.add_argument(f"--{field}-field", default=field, metavar="NAME", help=help)
 
 
 def _add_search_options(parser: argparse.ArgumentParser) -> None:
@@ -191,31 +176,20 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--" + field.name.replace("_", "-"), help=help, **how)
 
 
-def _parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser("transformer-kernels")
-    commands = root.add_subparsers(required=True, metavar="command")
-
-    def command(
-        name: str, run: Callable[[Namespace], int | None], help: str, loads: bool = True
-    ) -> Any:
-        parser = commands.add_parser(name, help=help, description=help)
-        parser.set_defaults(run=run, task=name)
-        if loads:
-            parser.add_argument("model", metavar="DIR", help="the folder that train wrote")
-            parser.add_argument("--device")
+def add_commands(commands: Any) -> None:
+    def command(name: str, run: Run, help: str) -> argparse.ArgumentParser:
+        parser = add_command(commands, name, run, help)
+        parser.set_defaults(task=name)
+        parser.add_argument("model", metavar="DIR", help="the folder that train wrote")
+        parser.add_argument("--device")
         return parser
 
-    command("info", _info, "say which back ends run here, and why", loads=False)
-    command("check", _check, "compare every kernel with the reference on this machine", loads=False)
-    _add_training_options(
-        command(
-            "train", _train, "train a model; with no files, on a made-up copying task", loads=False
-        )
-    )
+    help = "train a model; with no files, on a made-up copying task"
+    _add_training_options(add_command(commands, "train", _train, help))
     for name in ("translate", "summarize"):
         parser = command(name, _generate, f"{name} each line of the input")
         parser.add_argument("--input", metavar="FILE", help="default: standard input")
-        parser.add_argument("--field", metavar="NAME", help="read JSON Lines, and take this field")
+        parser.add_argument("--field", metavar="NAME", help="of JSON, CSV or TSV; default: source")
         _add_search_options(parser)
     parser = command("evaluate", _evaluate, "score a model by BLEU, chrF and ROUGE")
     parser.add_argument("--task", default="translate", choices=("translate", "summarize"))
@@ -233,22 +207,3 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--beams", dest="num_beams", type=int, default=1)
-    return root
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    try:
-        return args.run(args) or 0
-    except (InputError, ArgumentError) as error:
-        message = str(error)
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except ModuleNotFoundError as error:
-        if (error.name or "").split(".")[0] not in _EXTRA_MODULES:
-            raise
-        message = f"this command needs {error.name}: install the package with its extra [seq2seq]"
-    except KeyboardInterrupt:
-        return 130
-    print(f"transformer-kernels: {message}", file=sys.stderr)
-    return 1

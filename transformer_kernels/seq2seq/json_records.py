@@ -61,7 +61,7 @@ def _flattened(item: Any, origin: str) -> dict[str, Any]:
     """The fields of an inner object go by names such as "translation.en"."""
     if not isinstance(item, dict):
         raise InputError(f"{origin}: expected a JSON object, with a name for each text")
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in item.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{inner}": text for inner, text in value.items()}

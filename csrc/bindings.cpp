@@ -16,8 +16,9 @@ namespace py = pybind11;
 
 namespace tk {
 
-// The build defines TK_INSTRUCTION_SETS(X) as X(name, whether this CPU runs it), best first.
-#include "instruction_sets.h"
+// The build defines TK_INSTRUCTION_SETS(X) as X(name, whether this CPU runs it), best first,
+// and TK_WHY_NO_CUDA as its reason for leaving out the CUDA kernel, which is empty if it did not.
+#include "config.h"
 
 #define TK_DECLARE(name, supported) \
   namespace name {                  \
@@ -112,7 +113,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", [] { return active->name; });
   module.def("use_instruction_set", use_instruction_set);
 
-#ifdef TK_WITH_CUDA
+#ifndef TK_WITH_CUDA
+  module.attr("why_built_without_cuda") = TK_WHY_NO_CUDA;
+#else
   module.def("why_no_cuda_decode", cuda::why_no_decode);
   module.def("cuda_decode_attention",
              [](const Tensor& out, const Tensor& partials, const Decode& call) {

@@ -39,9 +39,10 @@ def info() -> dict[str, str]:
     if reason := backends.why_not_installed("cpp"):
         found["extension"] = reason
     else:
-        extension = backends.load("cpp").extension
-        cuda = "with" if hasattr(extension, "cuda_decode_attention") else "without"
-        found["extension"] = f"running {extension.instruction_set()}; built {cuda} CUDA"
+        cpp = backends.load("cpp")
+        reason = cpp.why_built_without_cuda()
+        cuda = f"without CUDA, since {reason}" if reason else "with CUDA"
+        found["extension"] = f"running {cpp.extension.instruction_set()}; built {cuda}"
     for device in devices():
         found[str(device)] = "{} back end: {}".format(*default_backend("attention", device))
         if device.type == "cuda":

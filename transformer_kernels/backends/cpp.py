@@ -28,7 +28,11 @@ def decode_attention(out: Tensor, call: Decode) -> None:
         extension.cuda_decode_attention(out, gpu.decode_partials(out, call), call)
 
 
+def why_built_without_cuda() -> str | None:
+    return getattr(extension, "why_built_without_cuda", None)
+
+
 def why_no_cuda_decode(device_index: int) -> str | None:
-    if not hasattr(extension, "cuda_decode_attention"):
-        return "the extension was built without nvcc"
+    if reason := why_built_without_cuda():
+        return f"the extension was built without CUDA, since {reason}"
     return extension.why_no_cuda_decode(device_index) or None

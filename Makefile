@@ -5,13 +5,19 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc tests/support/native -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 export TK_REQUIRE_EXTENSION := 1
 
-.PHONY: demo test lint bench sanitize
+.PHONY: demo test installs lint bench sanitize
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.installed-dev
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --dist worksteal
+
+installs: $(VENV)/.installed-dev
+	rm -rf build/wheel build/lib.*
+	$(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
+	OMP_WAIT_POLICY=passive TK_WHEEL=$$(echo build/wheel/*.whl) \
+		$(BIN)/python -m pytest -q -n auto --dist worksteal tests/test_installs.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

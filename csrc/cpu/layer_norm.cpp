@@ -11,11 +11,24 @@ namespace tk::TK_ISA {
 // A wider row would push out of cache the row that is in use.
 constexpr int64_t kWidestPrefetched = 2048;
 
+static void round_like(const Tensor& like, float* row, int64_t width) {
+  with_floats(like, [&](auto* data) {
+    for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+      std::remove_pointer_t<decltype(data)> rounded[kLanes];
+      store(rounded, load(row + i, part));
+      store(row + i, load(rounded), part);
+    });
+  });
+}
+
 void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In residual,
                         In weight, In bias, In seed, double dropout_p, float eps, bool rms) {
   const int64_t width = input.size(-1), rows = input.rows();
   const Parameter weights(weight, 1), biases(bias, 0);
   const auto gain = weights.view(), shift = biases.view();
+  // Backward reads the rounded sum, so the statistics must be that sum's too.
+  const bool sum_has_16_bits =
+      residual && residual.dtype == input.dtype && input.dtype != DType::kFloat32;
   split_evenly(
       threads_for(threads, rows, rows * width), rows, [=](int, int64_t begin, int64_t end) {
         const Dropout dropout(seed, dropout_p);
@@ -35,6 +48,7 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
                 store(sum + i, value + load(skip + i, part), part);
               });
             });
+            if (sum_has_16_bits) round_like(input, sum, width);
             totals.end_write(row);
             x = sum;
           }

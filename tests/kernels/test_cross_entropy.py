@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import transformer_kernels as tk
 from transformer_kernels import reference
+from transformer_kernels.backends import products
 
 from ..support.accuracy import array, assert_all_accurate
 
@@ -96,6 +97,76 @@ def test_every_target_ignored_gives_zero_gradients(backend):
         loss.backward()
     assert x.grad.eq(0).all()
     assert weight.grad.eq(0).all()
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_uint8_target_of_156_is_not_taken_for_minus_100(backend, smoothing):
+    logits, target = torch.randn(3, 200, requires_grad=True), torch.tensor([156, 0, 199])
+    losses = (
+        tk.cross_entropy(logits, target.byte(), label_smoothing=smoothing),
+        tk.linear_cross_entropy(logits, torch.eye(200), target.byte(), label_smoothing=smoothing),
+    )
+    expected = F.cross_entropy(logits, target, label_smoothing=smoothing)
+    (expected_grad,) = torch.autograd.grad(expected, logits)
+    for loss in losses:
+        torch.testing.assert_close(
+            (loss, *torch.autograd.grad(loss, logits)), (expected, expected_grad)
+        )
+
+
+@pytest.mark.parametrize(("rows", "targets"), [(1, 5), (5, 1), (1, 0)])
+def test_rows_and_targets_do_not_broadcast(backend, rows, targets):
+    logits = torch.randn(rows, 10, requires_grad=True)
+    with pytest.raises(ValueError, match="target has shape"):
+        tk.cross_entropy(logits, torch.zeros(targets, dtype=torch.int64))
+
+
+def scaled_gradients(x, weight, target, scale):
+    """The weight's gradient in float16 under a loss scale, and in float64."""
+    weight, exact = weight.half().requires_grad_(), weight.half().double().requires_grad_()
+    with torch.autocast(x.device.type, torch.float16):
+        loss = tk.linear_cross_entropy(x.half(), weight, target)
+    (loss * scale).backward()
+    (F.cross_entropy(x.half().double() @ exact.t(), target) * scale).backward()
+    return weight.grad.double(), exact.grad
+
+
+def test_float16_keeps_the_gradients_of_rare_classes_under_a_loss_scale(backend):
+    logits = -2 * torch.arange(1, 32_001).log()
+    target = torch.zeros(4, dtype=torch.int64)
+    grad, exact = scaled_gradients(torch.ones(4, 1), logits[:, None], target, 65_536)
+    torch.testing.assert_close(grad, exact, atol=0, rtol=0.03)
+
+
+@pytest.mark.parametrize("second_half", [40, -40], ids=["adding up", "cancelling"])
+def test_float16_sums_over_rows_do_not_overflow(backend, monkeypatch, second_half):
+    monkeypatch.setattr(products, "extension_is_faster", lambda *product: False)
+    x, target = torch.full((16_384, 1), 40.0), torch.arange(16_384) % 2
+    x[8192:] = second_half
+    target[target == 1] = torch.randint(1, 16, (8192,))
+    scale = 1024 if second_half > 0 else 32_768
+    grad, exact = scaled_gradients(x, torch.zeros(16, 1), target, scale)
+    torch.testing.assert_close(grad, exact, atol=exact.abs().max() / 100, rtol=0)
+
+
+def test_bfloat16_and_float32_take_three_products(backend, dtype, monkeypatch):
+    """Float16 takes a fourth: its gradients must wait for the loss scale."""
+    calls = []
+    for name in ("product", "add_product"):
+        monkeypatch.setattr(products, name, counted(getattr(products, name), calls))
+    x, weight = (torch.randn(6, 8, dtype=dtype, requires_grad=True) for _ in range(2))
+    tk.linear_cross_entropy(x, weight, torch.arange(6)).backward()
+    assert len(calls) == (0 if backend == "torch" else 4 if dtype == torch.float16 else 3)
+
+
+def counted(function, calls):
+    def call(*args, **kwargs):
+        count = len(calls)
+        result = function(*args, **kwargs)
+        calls[count:] = [function]  # a product within a product is the same one
+        return result
+
+    return call
 
 
 def test_backward_twice(backend):

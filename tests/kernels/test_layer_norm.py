@@ -26,6 +26,24 @@ def test_width_one(backend):
     assert x.grad.tolist() == [[0.0]] * 5
 
 
+@pytest.mark.parametrize("width", [1, 50, 17_001])
+def test_the_sum_is_rounded_before_it_is_normalised(backend, dtype, width):
+    """Backward sees only the rounded sum. In a flat row, the rounding is all of the deviation."""
+    x, residual, upstream = randn(dtype, (5, 1), (5, 1), (5, width))
+    if backend in ("torch", "default"):
+        pytest.skip("torch's own norm leaves noise in a flat row")
+    if backend == "triton" and dtype != torch.float32:
+        pytest.xfail("the Triton kernel normalises the unrounded sum")
+    x, residual = x.repeat(1, width).requires_grad_(), residual.repeat(1, width)
+    weight = torch.ones(width, dtype=dtype, requires_grad=True)
+    out, total = tk.add_layer_norm(x, residual, weight, return_sum=True)
+    expected = tk.layer_norm(total, width, weight)
+    found = [(y, *torch.autograd.grad(y, (x, weight), upstream, True)) for y in (out, expected)]
+    torch.testing.assert_close(*found)
+    if width == 1:
+        assert found[0][1].eq(0).all()
+
+
 @pytest.mark.parametrize("shape", [(4, 9, 43), (130, 256), (2, 17_001)])
 @pytest.mark.parametrize("p", [0.0, 0.3])
 def test_dropout_and_residual(backend, dtype, shape, p):

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import shutil
 import threading
 from collections.abc import Callable
 from types import ModuleType
@@ -48,12 +49,28 @@ def kernels(name: str) -> Kernels:
     return _Overheard(load(name)) if listener.record else load(name)  # type: ignore[return-value]
 
 
-def why_not_installed(name: str) -> str | None:
+def why_not_installed(name: str, where: device | None = None) -> str | None:
     try:
         load(name)
     except ImportError as error:
         missing = "Triton" if name == "triton" else "the C++ extension"
         return f"{missing} could not be loaded ({error})"
+    needs_launcher = name == "triton" and where is not None and where.type == "cuda"
+    return _why_triton_cannot_launch() if needs_launcher else None
+
+
+@functools.cache
+def _why_triton_cannot_launch() -> str | None:
+    """Triton compiles its launchers on first use, against Python's headers and CUDA's driver."""
+    triton = importlib.import_module("triton")
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    # The driver's module may come from Triton's cache, so it does not show that a compiler exists.
+    if not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
+        return "Triton found no C compiler for its launcher"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # an assertion, a failed compiler, or a failed import
+        return f"Triton could not build its launcher ({error})"
     return None
 
 

@@ -100,7 +100,8 @@ class Kernels(Protocol):
         """Normalise `dropout(input) + residual` along the last dimension.
 
         `total` receives that sum, and `stats`, float32 (rows, 2), each row's mean (0 if `rms`) and
-        reciprocal deviation. There is dropout only with a residual.
+        reciprocal deviation. There is dropout only with a residual. The sum is rounded to the
+        dtype that `input` and `residual` promote to before it is normalised, as backward sees it.
         """
 
     def layer_norm_backward(

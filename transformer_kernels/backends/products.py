@@ -101,5 +101,9 @@ def add_product(backend: str, total: Tensor, left: Tensor, right: Tensor) -> Non
         _run_extension(total, left, right, None, accumulates=True)
     elif left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    elif left.dtype == torch.float16:  # a part of the sum may overflow where the whole does not
+        total.addmm_(left.float(), right.float())
     else:
         total += product(backend, left, right)

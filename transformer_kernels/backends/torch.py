@@ -5,6 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..reference import dropout as specification
 from .interface import UNBOUNDED, Attention, Decode
@@ -12,6 +13,29 @@ from .interface import UNBOUNDED, Attention, Decode
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def mode_obstacle() -> str | None:
+    """Why no fused kernel can run now, be it ours or torch's, if so."""
+    if torch.compiler.is_exporting() or torch._C._get_tracing_state():
+        return "the model is being exported"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode autograd is active"
+    return None
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether Python may branch on the values of `tensor`: nothing traces or transforms it."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (Tensor, torch.nn.Parameter)
+        or tensor.is_meta
+        or mode_obstacle()
+        or torch._C._len_torch_dispatch_stack()
+        or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
 
 
 # The hash of `reference/dropout.py`, in wrapping int32 since torch has no uint32 arithmetic.
@@ -38,8 +62,9 @@ def _dropout_at(input: Tensor, seed: Tensor, p: float, rows: Tensor, columns: Te
 
 
 def dropout(input: Tensor, seed: Tensor | None, p: float) -> Tensor:
+    """With a seed, the mask is that of our kernels. Without one, it is torch's, and much faster."""
     if seed is None:
-        return input
+        return F.dropout(input, p) if p else input
     leading = input.shape[:-1]
     rows = torch.arange(math.prod(leading), device=input.device).view(*leading, 1)
     return _dropout_at(input, seed, p, rows, torch.arange(input.shape[-1], device=input.device))
@@ -52,7 +77,11 @@ def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _softmax_or_zeros(scores: Tensor) -> Tensor:
-    blind = (scores == -math.inf).all(-1, keepdim=True)
+    if scores.size(-1) == 0:
+        return scores
+    blind = scores.detach().amax(-1, keepdim=True) == -math.inf
+    if blind.is_cpu and is_eager(blind) and not blind.any():
+        return scores.softmax(-1)
     return scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
 
 
@@ -63,7 +92,8 @@ def softmax(
         if scale == 1:
             return input.softmax(-1, dtype)
         return (_widened(input) * scale).softmax(-1).to(dtype)
-    scores = _masked(_widened(input) * scale, mask)
+    only_hides = scale == 1 and dtype == input.dtype and (mask is None or mask.dtype == torch.bool)
+    scores = _masked(input if only_hides else _widened(input) * scale, mask)
     if is_causal:
         past = torch.ones(input.shape[-2:], dtype=torch.bool, device=input.device).tril()
         scores = _masked(scores, past)
@@ -83,7 +113,8 @@ def layer_norm(
     rms: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    wide = _widened(input)
+    is_uniform = all(t is None or t.dtype == dtype for t in (input, weight, bias))
+    wide = input if is_uniform else _widened(input)  # torch's kernels widen for themselves
     weight = None if weight is None else weight.to(wide.dtype)
     bias = None if bias is None else bias.to(wide.dtype)
     if rms:
@@ -113,16 +144,27 @@ def _locate(cu_seqlens: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return sequence, tokens - cu_seqlens[sequence]
 
 
-def _check_offsets(name: str, cu_seqlens: Tensor, tokens: int, longest: int) -> None:
-    lengths = cu_seqlens.diff()
-    valid = ((lengths >= 0) & (lengths <= longest)).all()
-    torch._assert_async(
-        valid & (cu_seqlens[0] == 0) & (cu_seqlens[-1] <= tokens),
-        f"{name} must rise from 0 to at most the number of tokens, in steps of at most max_seqlen",
-    )
+def _require(valid: Tensor, message: str) -> None:
+    """Without waiting for a GPU. Other devices may have no assertions of their own."""
+    torch._assert_async(valid if valid.is_cuda or valid.is_meta else valid.cpu(), message)
 
 
-def _visible_keys(call: Attention) -> tuple[Tensor | None, Tensor]:
+def check_offsets(call: Attention) -> None:
+    for name, offsets, tokens, longest in (
+        ("cu_seqlens_q", call.cu_seqlens_q, call.query.shape[2], call.max_queries),
+        ("cu_seqlens_k", call.cu_seqlens_k, call.key.shape[2], call.max_keys),
+    ):
+        assert offsets is not None
+        lengths = offsets.diff()
+        valid = ((lengths >= 0) & (lengths <= longest)).all()
+        _require(
+            valid & (offsets[0] == 0) & (offsets[-1] <= tokens),
+            f"{name} must rise from 0 to at most the number of tokens, "
+            "in steps of at most max_seqlen",
+        )
+
+
+def visible_keys(call: Attention) -> tuple[Tensor | None, Tensor]:
     """Which keys the band and the packing leave to each query, and each key's position."""
     queries, keys = call.query.shape[2], call.key.shape[2]
     rows = torch.arange(queries, device=call.query.device)
@@ -130,8 +172,7 @@ def _visible_keys(call: Attention) -> tuple[Tensor | None, Tensor]:
     visible = None
     shift: Tensor | int = keys - queries
     if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-        _check_offsets("cu_seqlens_q", call.cu_seqlens_q, queries, call.max_queries)
-        _check_offsets("cu_seqlens_k", call.cu_seqlens_k, keys, call.max_keys)
+        check_offsets(call)
         in_use = rows < call.cu_seqlens_q[-1]
         row_sequence, rows = _locate(call.cu_seqlens_q, rows)
         column_sequence, columns = _locate(call.cu_seqlens_k, columns)
@@ -153,7 +194,7 @@ def attention(call: Attention) -> tuple[Tensor, Tensor]:
         key, value = key.masked_fill(padded, 0.0), value.masked_fill(padded, 0.0)
     if key.shape[1] != heads:
         key, value = (t.repeat_interleave(heads // t.shape[1], 1) for t in (key, value))
-    visible, columns = _visible_keys(call)
+    visible, columns = visible_keys(call)
     scores = _masked(_masked(query @ key.mT * call.scale, call.mask), visible)
     if call.key_padding is not None:
         scores = _masked(scores, ~call.key_padding[:, None, None, :])
@@ -162,31 +203,50 @@ def attention(call: Attention) -> tuple[Tensor, Tensor]:
         rows = torch.arange(batch * queries * heads, device=query.device)
         rows = rows.view(batch, queries, heads, 1).transpose(1, 2)
         weights = _dropout_at(weights, call.seed, call.dropout_p, rows, columns)
+    else:
+        weights = dropout(weights, None, call.dropout_p)
     return (weights @ value).to(call.query.dtype), weights.to(call.query.dtype)
 
 
-def decode_attention(call: Decode) -> Tensor:
+def append_and_gather(call: Decode) -> Attention:
+    """Writes the new token, and gives the dense call of one query that remains."""
     batch = call.query.shape[0]
     cache_rows, _, capacity, _ = call.key_cache.shape
     sequences = torch.arange(batch, device=call.query.device)
     positions = torch.arange(capacity, device=call.query.device)
     lengths = call.lengths + (call.key is not None)
-    torch._assert_async(
-        ((call.lengths >= 0) & (lengths <= capacity)).all(), "lengths must fit the cache"
-    )
+    _require(((call.lengths >= 0) & (lengths <= capacity)).all(), "lengths must fit the cache")
     unused = positions >= lengths[:, None]
     rows = sequences[:, None] if call.cache_index is None else call.cache_index
     rows = torch.where(unused, 0, rows)
-    torch._assert_async(
-        ((rows >= 0) & (rows < cache_rows)).all(), "cache_index must name rows of the cache"
-    )
+    _require(((rows >= 0) & (rows < cache_rows)).all(), "cache_index must name rows of the cache")
     if call.key is not None and call.value is not None:
         appended = rows[sequences, call.lengths]
         call.key_cache[appended, :, call.lengths] = call.key
         call.value_cache[appended, :, call.lengths] = call.value
-    key, value = (c[rows, :, positions].transpose(1, 2) for c in (call.key_cache, call.value_cache))
-    one_query = Attention(call.query[:, :, None], key, value, key_padding=unused, scale=call.scale)
-    return attention(one_query)[0][:, :, 0]
+    used = int(lengths.max()) if batch and lengths.is_cpu and is_eager(lengths) else capacity
+    caches = call.key_cache, call.value_cache
+    is_saved = torch.is_grad_enabled() and any(t.requires_grad for t in (call.query, *caches))
+    if call.cache_index is None and not is_saved:  # the next step would overwrite a saved view
+        key, value = (cache[:batch, :, :used] for cache in caches)
+    else:
+        key, value = (c[rows[:, :used], :, positions[:used]].transpose(1, 2) for c in caches)
+    query = call.query[:, :, None]
+    return Attention(query, key, value, key_padding=unused[:, :used], scale=call.scale)
+
+
+def shield_ignored(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """`logits`, with no gradient for an ignored row. Torch's is NaN if the row holds a NaN."""
+    if not (logits.requires_grad and torch.is_grad_enabled()) or target.shape != logits.shape[:1]:
+        return logits
+    ignored = (target == ignore_index)[:, None]
+    if not is_eager(logits):
+        return logits.masked_fill(ignored, 0.0)
+    if logits.is_cpu and not ignored.any():
+        return logits
+    logits = logits.view_as(logits)  # its gradient is ours alone, so it needs no copy
+    logits.register_hook(lambda grad: None if grad is None else grad.masked_fill_(ignored, 0.0))
+    return logits
 
 
 def cross_entropy(
@@ -196,13 +256,16 @@ def cross_entropy(
     label_smoothing: float,
     ignore_index: int,
 ) -> Tensor:
-    """The loss of each row."""
-    wide = _widened(logits).masked_fill((target == ignore_index)[:, None], 0.0)
-    return F.cross_entropy(
-        wide,
+    """The loss of each row, in float32 at least."""
+    # Smoothing sums over the classes, past the range of float16.
+    if class_weight is not None or (label_smoothing and logits.dtype == torch.float16):
+        logits = _widened(logits)
+    losses = F.cross_entropy(
+        shield_ignored(logits, target, ignore_index),
         target,
-        None if class_weight is None else class_weight.to(wide.dtype),
+        None if class_weight is None else class_weight.to(logits.dtype),
         ignore_index=ignore_index,
         reduction="none",
         label_smoothing=label_smoothing,
     )
+    return _widened(losses)

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.interface import MAX_HEAD_SIZE, UNBOUNDED, Attention
+from ..backends.interface import UNBOUNDED, Attention
 from ..errors import ArgumentError
 from . import autocast, checks, routing
-from .attention_operator import run_attention
+from .attention_operator import head_size_obstacle, on_torch, run_attention
 from .seed import draw_seed
 
 Window = tuple[int | None, int | None]
@@ -68,6 +68,12 @@ def scaled_dot_product_attention(  # type: ignore[misc]
     `need_weights` returns `(output, weights)`: differentiable, and taken after dropout.
     A query that sees no key gives zeros.
     """
+    if routing.is_nested("attention", query):
+        if key_padding_mask is not None or window is not None or need_weights:
+            raise ArgumentError("a nested query takes no key_padding_mask, window or need_weights")
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     query, key, value = _checked_inputs(query, key, value)
     if query.dim() < 2 or key.dim() < 2 or value.dim() < 2:
         raise ArgumentError("query, key and value must have shape (..., length, dim)")
@@ -104,10 +110,10 @@ def scaled_dot_product_attention(  # type: ignore[misc]
         right=right,
         lower_right=lower_right,
         dropout_p=dropout_p,
-        seed=draw_seed(dropout_p, query),
+        seed=_seed(dropout_p, key, value),
     )
     if not need_weights and _torch_kernel_wins(call):
-        out, weights = _torch_kernel(call), None
+        out, weights = on_torch(call), None
     else:
         out, weights = run_attention(call, bool(need_weights))
     if len(leading) != 2:
@@ -163,7 +169,7 @@ def varlen_attention(
         right=right,
         lower_right=True,
         dropout_p=dropout_p,
-        seed=draw_seed(dropout_p, query),
+        seed=_seed(dropout_p, key, value),
     )
     return run_attention(call, need_weights=False)[0].squeeze(0).transpose(0, 1)
 
@@ -186,6 +192,13 @@ def _check_sizes(query: Tensor, key: Tensor, value: Tensor, token_dim: int) -> N
         raise ArgumentError(f"value has length {values[token_dim]}, but key has {keys[token_dim]}")
     if not torch.compiler.is_compiling() and max(queries[token_dim], keys[token_dim]) >= UNBOUNDED:
         raise ArgumentError(f"query and key must have fewer than {UNBOUNDED:,} tokens")
+
+
+def _seed(dropout_p: float, key: Tensor, value: Tensor) -> Tensor | None:
+    """Heads that no kernel of ours takes get torch's dropout, which a GPU fuses."""
+    if not dropout_p or (not key.is_cpu and head_size_obstacle(key, value)):
+        return None
+    return draw_seed(dropout_p, key)
 
 
 def _scale(scale: float | None, query: Tensor) -> float:
@@ -257,9 +270,9 @@ def _padding(
     sizes = (*leading[:1], *(1,) * (len(leading[1:]) + 1), keys)
     bias = checks.mask("key_padding_mask", padding.reshape(sizes), sizes, query)
     if attn_mask is None:
-        return bias, None
+        return bias.clone(), None  # the caller may refill the padding before backward
     if attn_mask.dtype == torch.bool:
-        return torch.where(attn_mask, bias, -math.inf), None
+        return torch.where(attn_mask.clone(), bias, -math.inf), None
     return attn_mask + bias.to(torch.promote_types(bias.dtype, torch.float32)), None
 
 
@@ -271,25 +284,14 @@ def _padding_rows(padding: Tensor, leading: torch.Size) -> Tensor:
 
 
 def _torch_kernel_wins(call: Attention) -> bool:
-    """Only plain calls are handed over: with masks, torch's results differ in the corners."""
+    """Only plain calls are handed over: cuDNN is slower with a mask, and skips no padding."""
     query = call.query
-    if query.size(3) < _CUDNN_HEAD_SIZE or routing.pin.backend is not None:
+    if query.size(3) < _CUDNN_HEAD_SIZE or routing.pinned() is not None:
         return False
-    if call.mask is not None or call.key_padding is not None or call.seed is not None:
+    if call.mask is not None or call.key_padding is not None or call.dropout_p:
         return False
     if call.left != UNBOUNDED or call.right not in (0, UNBOUNDED) or call.lower_right:
         return False
     if query.dtype == torch.float64 or not (query.numel() and call.value.numel()):
         return False
-    if query.size(3) > MAX_HEAD_SIZE:
-        return True
     return query.is_cuda and query.dtype != torch.float32 and query.size(2) >= _CUDNN_LENGTH
-
-
-def _torch_kernel(call: Attention) -> Tensor:
-    grouped = call.key.size(1) != call.query.size(1)
-    out = F.scaled_dot_product_attention(
-        *call[:3], is_causal=call.right == 0, scale=call.scale, enable_gqa=grouped
-    )
-    # Torch's CPU kernel takes a NaN query for a hidden one, and gives zeros.
-    return out + 0 * call.query.detach().amax(3, keepdim=True) if out.is_cpu else out

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import kernels
+from ..backends import kernels, torch_fused
 from ..backends import torch as composed
 from ..backends.interface import MAX_HEAD_SIZE, Attention
 from . import autocast, layout, routing
@@ -32,11 +32,54 @@ def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor |
     obstacle = head_size_obstacle(call.key, call.value)
     tensors: Any = call[:_TENSOR_FIELDS]
     backend = routing.choose("attention", *tensors, obstacle=obstacle)
+    training = needs_grad(*call[:4])
+    if training:
+        call = call._replace(mask=_own_copy(call.mask), key_padding=_own_copy(call.key_padding))
     if backend == "torch":
         with autocast.disabled(call.query):
-            out, weights = composed.attention(call)
-        return out, weights if need_weights else None
-    return _forward(backend, needs_grad(*call[:4]), need_weights, *call)[:2]
+            return composed.attention(call) if need_weights else (on_torch(call), None)
+    return _forward(backend, training, need_weights, *call)[:2]
+
+
+def on_torch(call: Attention) -> Tensor:
+    """The output, from torch's fused kernels wherever they give our result."""
+    out = torch_fused.attention(call)
+    if out is None:
+        return composed.attention(call)[0]
+    if out.requires_grad and not call.dropout_p and composed.is_eager(out):
+        return _TwiceDifferentiable.apply(out, *call)
+    return out
+
+
+class _TwiceDifferentiable(torch.autograd.Function):
+    """Passes on the output of a fused kernel of torch's, which has no second derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *fields: Any) -> Tensor:
+        ctx.options = fields[_TENSOR_FIELDS:]
+        ctx.save_for_backward(*fields[:_TENSOR_FIELDS])
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> Outputs:
+        unused = (None,) * len(Attention._fields)
+        if not torch.is_grad_enabled():
+            return grad_out, *unused
+        grads = _composed_gradients((*ctx.saved_tensors, *ctx.options), grad_out, None)
+        return None, *grads, *unused[len(grads) :]
+
+
+def _composed_gradients(fields: tuple[Any, ...], *grads: Tensor | None) -> Outputs:
+    return torch_gradients(
+        lambda *inputs: composed.attention(Attention._make((*inputs, *fields[4:]))),
+        fields[:4],
+        grads,
+    )
+
+
+def _own_copy(mask: Tensor | None) -> Tensor | None:
+    """Torch saves a bool mask as a new float one, so its callers may refill it before backward."""
+    return layout.copy(mask) if mask is not None and mask.dtype == torch.bool else mask
 
 
 def _for_kernels(fields: tuple[Any, ...]) -> Attention:
@@ -106,11 +149,7 @@ def _gradients(ctx: Any, grad_out: Tensor | None, grad_weights: Tensor | None, _
     out, weights, stats, *tensors = ctx.saved_tensors
     fields = (*tensors, *ctx.options)
     if backward_needs_torch(grad_out, grad_weights):
-        grads = torch_gradients(
-            lambda *inputs: composed.attention(Attention._make((*inputs, *fields[4:]))),
-            fields[:4],
-            (grad_out, grad_weights),
-        )
+        grads = _composed_gradients(fields, grad_out, grad_weights)
     else:
         grad_out = torch.zeros_like(out) if grad_out is None else grad_out
         weights = None if grad_weights is None else weights

@@ -17,7 +17,7 @@ _FLOAT32_OPS = frozenset(
 
 def _is_active(tensor: Tensor) -> bool:
     return (
-        torch._C._is_any_autocast_enabled()
+        (torch._C._is_any_autocast_enabled() or tensor.is_mps)  # the quick test leaves MPS out
         and not tensor.is_meta
         and torch.is_autocast_enabled(tensor.device.type)
     )

@@ -84,7 +84,9 @@ def mask(name: str, value: Tensor, scores: Sequence[int], like: Tensor) -> Tenso
         raise ArgumentError(f"{name} must be bool or floating point, not {value.dtype}")
     missing = len(scores) - value.dim()
     sizes = (1,) * missing + tuple(value.shape)
-    if missing < 0 or any(size not in (1, full) for size, full in zip(sizes, scores, strict=True)):
+    pairs = zip(sizes, scores, strict=False)
+    # Dynamo's `in` does not match a fixed size with a symbolic one.
+    if missing < 0 or any(size != 1 and size != full for size, full in pairs):
         raise ArgumentError(
             f"{name} has shape {tuple(value.shape)}, which does not broadcast to {tuple(scores)}"
         )

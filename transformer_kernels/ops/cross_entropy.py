@@ -33,13 +33,14 @@ def cross_entropy(
 ) -> Tensor:
     """As `torch.nn.functional.cross_entropy`. Class probabilities as `target` run on torch."""
     label_smoothing = checks.probability("label_smoothing", label_smoothing)
+    if isinstance(target, Tensor) and target.dtype == torch.uint8:
+        target = target.long()  # in a comparison with uint8, an ignore_index of -100 is 156
+    args = (weight, size_average, ignore_index, reduce, reduction, label_smoothing)
     if routing.is_small(input) and input.dim() == 2:
         try:
-            logits = input
-            if needs_grad(input) and target.dim() == 1:  # torch lets an ignored row's NaN through
-                logits = input.masked_fill((target == ignore_index)[:, None], 0.0)
-            args = (weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-            return F.cross_entropy(logits, target, *args)
+            return F.cross_entropy(
+                composed.shield_ignored(input, target, ignore_index), target, *args
+            )
         except (RuntimeError, TypeError, ValueError, AttributeError):
             pass  # the checks below name the argument
     checks.floating("input", input)

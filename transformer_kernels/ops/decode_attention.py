@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..backends import kernels
-from ..backends import torch as composed
+from ..backends import kernels, torch_fused
 from ..backends.interface import Decode
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
@@ -69,8 +69,12 @@ def decode_attention(
     backend = routing.choose("decode_attention", *call[:-1], obstacle=obstacle)
     if backend == "torch":
         with autocast.disabled(query):
-            return composed.decode_attention(call)
-    return _forward(backend, *call)[0]
+            return torch_fused.decode_attention(call)
+    (out,) = _forward(backend, *call)
+    if key is not None and not torch.compiler.is_compiling():
+        # A graph that saved a cache must learn of the write, as it would of torch's own.
+        torch.autograd.graph.increment_version((key_cache, value_cache))
+    return out
 
 
 def _check_appended(name: str, token: Any, query: Tensor, shape: tuple[int, ...]) -> None:

@@ -14,9 +14,9 @@ from .seed import draw_seed
 
 def dropout(input: Tensor, p: float) -> Tensor:
     """For the module layer, where there is nothing to fuse it with."""
-    seed = draw_seed(p, input)
+    seed = None if routing.is_nested("dropout", input) else draw_seed(p, input)
     if seed is None:
-        return input
+        return composed.dropout(input, None, p)
     backend = routing.choose("dropout", input)
     if backend == "torch":
         return composed.dropout(input, seed, p)

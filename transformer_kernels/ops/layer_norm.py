@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import kernels
@@ -36,6 +37,8 @@ def layer_norm(
             return torch.layer_norm(input, normalized_shape, weight, bias, eps)  # type: ignore[arg-type]
         except (RuntimeError, TypeError):
             pass  # the checks below name the argument, and allow more mixtures of dtypes
+    if routing.is_nested("layer_norm", input):
+        return F.layer_norm(input, _as_tuple(normalized_shape), weight, bias, eps)
     checks.floating("input", input)
     return _normalize(input, normalized_shape, weight, bias, eps, rms=False)
 
@@ -47,6 +50,8 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
+    if routing.is_nested("rms_norm", input):
+        return F.rms_norm(input, _as_tuple(normalized_shape), weight, eps)
     checks.floating("input", input)
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
@@ -95,6 +100,10 @@ def add_layer_norm(
     """
     checks.floating("input", input)
     checks.floating("residual", residual, input)
+    if routing.is_nested("layer_norm", input):
+        total = F.dropout(input, dropout_p) + residual
+        out = F.layer_norm(total, (total.size(-1),), weight, bias, eps)
+        return (out, total) if return_sum else out
     checks.shape("residual", residual, input.shape)
     if input.dim() == 0:
         raise ArgumentError("input must have at least one dimension")
@@ -117,6 +126,10 @@ def _check_parameters(
             checks.shape(name, parameter, shape)
 
 
+def _as_tuple(shape: Any) -> tuple[Any, ...]:
+    return tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+
+
 def _normalize(
     input: Tensor,
     normalized_shape: Sequence[int] | int,
@@ -125,8 +138,7 @@ def _normalize(
     eps: float,
     rms: bool,
 ) -> Tensor:
-    is_sequence = isinstance(normalized_shape, (tuple, list))
-    shape: tuple[Any, ...] = tuple(normalized_shape) if is_sequence else (normalized_shape,)  # type: ignore[arg-type]
+    shape = _as_tuple(normalized_shape)
     if not shape or input.shape[-len(shape) :] != shape:
         raise ArgumentError(
             f"normalized_shape {shape} is not the end of input's shape {tuple(input.shape)}"

@@ -10,8 +10,13 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 def unit_stride(tensor: Tensor) -> Tensor:
     """`tensor` with a dense last dimension. If that takes a copy, expanded dimensions stay so."""
-    if tensor.stride(-1) == 1:
-        return tensor
+    return tensor if tensor.stride(-1) == 1 else copy(tensor)
+
+
+def copy(tensor: Tensor) -> Tensor:
+    """With a dense last dimension. The other expanded dimensions stay so, and take no memory."""
+    if 0 not in tensor.stride():
+        return tensor.clone(memory_format=torch.contiguous_format)
     distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride()[:-1])
     return tensor[distinct].clone(memory_format=torch.contiguous_format).expand(tensor.shape)
 

@@ -45,7 +45,16 @@ def linear(
         except (RuntimeError, TypeError):
             pass  # the checks below name the argument
     dropout_p = checks.probability("dropout_p", dropout_p)
-    input, weight, bias = checked_operands(input, weight, bias)
+
+    def stock() -> Tensor:
+        return composed.linear(input, weight, bias, None, dropout_p, activation or "identity")
+
+    if routing.is_nested("linear", input):
+        return stock()
+    try:
+        input, weight, bias = checked_operands(input, weight, bias)
+    except ArgumentError as error:  # such as integers, a weight vector, or a bias for each row
+        return routing.left_to_torch("linear", error, stock, input, weight, bias)
     backend = routing.choose("linear", input, weight, bias)
     args = (input, weight, bias, draw_seed(dropout_p, input), dropout_p, activation or "identity")
     if backend == "torch":
@@ -57,7 +66,7 @@ def _torch_is_as_fast(input: Tensor, weight: Tensor, activation: str | None) -> 
     if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
         return False
     if not routing.counts_overhead():  # on a CPU the operator chooses by size, at run time
-        return activation is None and not input.is_cpu and not routing.pin.backend
+        return activation is None and not input.is_cpu and not routing.pinned()
     sizes = weight.shape
     if len(sizes) != 2 or sizes[1] == 0:
         return False
@@ -89,6 +98,8 @@ def checked_operands(
         )
     if bias is not None:
         checks.same_dtype(bias_name, bias, input)
+        if 1 < bias.dim() <= input.dim() and bias.numel() == bias.size(-1):
+            bias = bias.reshape(-1)
         checks.shape(bias_name, bias, (weight.size(0),))
     return input, weight, bias
 
@@ -166,24 +177,42 @@ def _linear_backward(
     return grad_input, grad_weight, grad_bias
 
 
+def _needed_by(factor: Tensor, other: Tensor) -> Tensor:
+    """`other` if `factor` takes a gradient, and otherwise only its shape."""
+    return other if factor.requires_grad else other.new_empty(()).expand(other.shape)
+
+
 def _save(ctx: Any, args: tuple[Any, ...], outputs: Outputs) -> None:
     input, weight, bias, seed, ctx.dropout_p, ctx.activation = args
     out, kept = outputs
     if kept is not None:
         ctx.mark_non_differentiable(kept)
+    if ctx.activation == "identity":
+        # As torch does, keep only what a gradient needs: the caller may overwrite the rest.
+        input, weight = _needed_by(weight, input), _needed_by(input, weight)
+        bias = None
     ctx.save_for_backward(input, weight, bias, out if ctx.activation == "relu" else kept, seed)
 
 
 def _gradients(ctx: Any, grad_out: Tensor, _: None) -> Outputs:
     input, weight, bias, saved, seed = ctx.saved_tensors
     options = (seed, ctx.dropout_p, ctx.activation)
-    if backward_needs_torch(grad_out):
+    wants = wanted(ctx)[:3]
+    if not backward_needs_torch(grad_out):
+        return _backward(ctx.backend, grad_out, input, weight, bias, saved, *options, *wants)
+    if ctx.activation != "identity":
         return torch_gradients(
             lambda x, w, b: (composed.linear(x, w, b, *options),),
             (input, weight, bias),
             (grad_out,),
         )
-    return _backward(ctx.backend, grad_out, input, weight, bias, saved, *options, *wanted(ctx)[:3])
+    grad = composed.dropout(grad_out, seed, ctx.dropout_p)
+    with autocast.disabled(grad):
+        return (
+            grad @ weight if wants[0] else None,
+            as_matrix(grad).t() @ as_matrix(input) if wants[1] else None,
+            as_matrix(grad).sum(0) if wants[2] else None,
+        )
 
 
 _forward = differentiable_operator(_linear_forward, _save, _gradients)

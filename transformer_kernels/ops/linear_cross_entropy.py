@@ -46,11 +46,13 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    options: object = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)` without all the logits.
 
     `input` is (..., in_features) and `target` holds a class for each of its rows. Class
     probabilities, and a `linear_weight` of more than two dimensions, work but form the logits.
+    Torch's `options` tune its own chunks, and have no effect here.
     """
     checks.floating("input", input)
     checks.floating("linear_weight", linear_weight, input)
@@ -68,7 +70,7 @@ def linear_cross_entropy(
 
     input, matrix, bias = checked_operands(input, linear_weight, linear_bias, prefix="linear_")
     classes, shape = matrix.size(0), input.shape[:-1]
-    options = checked_options(input, classes, weight, reduction, label_smoothing, ignore_index)
+    terms = checked_options(input, classes, weight, reduction, label_smoothing, ignore_index)
     obstacle = loss_obstacle(target, weight, classes)
     backend = routing.choose("linear_cross_entropy", input, matrix, bias, weight, obstacle=obstacle)
     rows, target = input.reshape(math.prod(shape), input.size(-1)), checked_target(target, shape)
@@ -78,13 +80,15 @@ def linear_cross_entropy(
         if counted.size(0) < target.size(0):
             rows, target = rows.index_select(0, counted), target[counted]
     if backend == "torch":
-        loss = _composed(rows, matrix, bias, target, *options, summed)
+        loss = _composed(rows, matrix, bias, target, *terms, summed)
     else:
-        wants = [summed and needs_grad(tensor) for tensor in (rows, matrix, bias)]
+        # Float16 gradients underflow if they are rounded before a loss scale reaches them.
+        is_early = summed and rows.dtype != torch.float16
+        wants = [is_early and needs_grad(tensor) for tensor in (rows, matrix, bias)]
         training = needs_grad(rows, matrix, bias)
-        loss = _forward(backend, training, rows, matrix, bias, target, *options, summed, *wants)[0]
+        loss = _forward(backend, training, rows, matrix, bias, target, *terms, summed, *wants)[0]
     if reduction == "mean":
-        loss = mean_loss(loss, target, options[0], ignore_index)
+        loss = mean_loss(loss, target, terms[0], ignore_index)
     loss = loss.to(autocast.result_dtype("nll_loss", input, input.dtype))
     return loss if summed else loss.view(shape)
 
@@ -187,10 +191,11 @@ def _gradients(ctx: Any, grad_loss: Tensor, *_: None) -> Outputs:
             operands,
             (grad_loss,),
         )
-    if ctx.summed:
+    if any(grad is not None for grad in grads):
         scale = Tensor.mul_ if is_last_backward() else Tensor.mul
         return tuple(None if grad is None else scale(grad, grad_loss) for grad in grads)
-    return _rows(ctx.backend, grad_loss, *operands, *rest, *wanted(ctx)[:3])[1:]
+    grad_losses = grad_loss.expand(operands[0].size(0))
+    return _rows(ctx.backend, grad_losses, *operands, *rest, *wanted(ctx)[:3])[1:]
 
 
 _forward = differentiable_operator(_linear_cross_entropy_forward, _save, _gradients)

@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
+import inspect
 import logging
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import backends
+from ..backends.torch import mode_obstacle
 from ..errors import ArgumentError, BackendError
 
 logger = logging.getLogger("transformer_kernels")
@@ -27,6 +29,7 @@ _has_storage = torch._C._has_storage
 class _Pin(threading.local):
     def __init__(self) -> None:
         self.backend: str | None = None
+        self.checkpoint: Any = None  # the one within which the back end was pinned
 
 
 pin = _Pin()
@@ -36,20 +39,49 @@ pin = _Pin()
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's calls on "triton", "cpp" or "torch", or raise `BackendError` and say why.
 
-    A backward pass runs where its forward pass did.
+    A backward pass runs where its forward pass did, and so does a checkpoint's recomputation.
     """
     if name not in backends.NAMES:
         raise ArgumentError(f"name must be one of {backends.NAMES}, not {name!r}")
-    outer, pin.backend = pin.backend, name
+    outer = pin.backend, pin.checkpoint
+    pin.backend, pin.checkpoint = name, _current_checkpoint()
     try:
         yield
     finally:
-        pin.backend = outer
+        pin.backend, pin.checkpoint = outer
+
+
+def _current_checkpoint() -> Any:
+    """The unpack hook of the non-reentrant checkpoint that is running or being recomputed."""
+    if torch.compiler.is_compiling():
+        return None
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    is_checkpoint = hooks and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
+    return hooks[1] if is_checkpoint else None
+
+
+def pinned() -> str | None:
+    """The back end that `use_backend` asks of this call.
+
+    Back ends save different tensors, so a checkpoint must be recomputed under the pin of its
+    forward pass, wherever and on whichever thread backward runs. Torch has no public hook for that.
+    """
+    name = pin.backend
+    checkpoint = _current_checkpoint() if name else None
+    if name is None or checkpoint is None or checkpoint is pin.checkpoint:
+        return name
+    frame = inspect.getclosurevars(checkpoint).nonlocals.get("frame")
+    if frame is None:  # a recomputation, whose forward pass had no pin
+        return None
+    if not hasattr(frame.recompute_fn, "pinned"):
+        frame.recompute_fn = use_backend(name)(frame.recompute_fn)
+        frame.recompute_fn.pinned = True
+    return name
 
 
 def counts_overhead() -> bool:
     """Whether a call may go to torch to save Python's time, of which a replay spends none."""
-    return not (pin.backend or torch.compiler.is_compiling() or backends.listener.record)
+    return not (pinned() or torch.compiler.is_compiling() or backends.listener.record)
 
 
 def is_small(input: Tensor, elements: int | None = None) -> bool:
@@ -68,21 +100,34 @@ def is_small(input: Tensor, elements: int | None = None) -> bool:
 
 def choose(op: str, first: Tensor, *others: Tensor | None, obstacle: str | None = None) -> str:
     """The back end for `op` on these tensors. `obstacle` is the op's own reason against kernels."""
-    obstacle = obstacle or _mode_obstacle() or tensor_obstacle(first, *others)
+    obstacle = obstacle or mode_obstacle() or tensor_obstacle(first, *others)
     device = _CPU if first.is_cpu else first.device
     if torch.compiler.is_compiling():
-        return _resolve_while_tracing(op, device, pin.backend, obstacle)
-    return _resolve(op, device, pin.backend, obstacle)
+        return _resolve_while_tracing(op, device, pinned(), obstacle)
+    return _resolve(op, device, pinned(), obstacle)
 
 
-def _mode_obstacle() -> str | None:
-    if torch.compiler.is_exporting() or torch._C._get_tracing_state():
-        return "the model is being exported"
-    if torch._C._are_functorch_transforms_active():
-        return "a torch.func transform is active"
-    if forward_ad._current_level >= 0:
-        return "forward-mode autograd is active"
-    return None
+def left_to_torch(op: str, error: Exception, stock: Callable[[], Tensor], *tensors: Any) -> Tensor:
+    """Torch's result for arguments that our checks refused, or their `error` if it has none."""
+    given = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    if len({tensor.device for tensor in given}) != 1:  # torch lets some of these through
+        raise error
+    try:
+        result = stock()
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        raise error from None
+    choose(op, given[0], obstacle="the kernels do not take these shapes or dtypes")
+    return result
+
+
+def is_nested(op: str, input: Any) -> bool:
+    """Whether `input` is a nested tensor, which has no fixed shape to check and goes to torch."""
+    if not (isinstance(input, Tensor) and input.is_nested):
+        return False
+    choose(op, input, obstacle="the kernels do not take nested tensors")
+    return True
 
 
 def tensor_obstacle(*tensors: Tensor | None) -> str | None:
@@ -95,7 +140,14 @@ def tensor_obstacle(*tensors: Tensor | None) -> str | None:
             return f"the kernels do not take {tensor.dtype}"
         if type(tensor) not in _PLAIN_TYPES:
             return f"the kernels do not take a {type(tensor).__name__}"
-        if not compiling and (tensor.is_nested or tensor.is_neg() or not _has_storage(tensor)):
+        if compiling:
+            continue
+        if (
+            tensor.is_nested
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+            or not _has_storage(tensor)
+        ):
             return "the kernels take only dense, strided tensors"
     return None
 
@@ -105,21 +157,41 @@ def default_backend(op: str, device: torch.device) -> tuple[str, str]:
     name = "triton" if backends.why_not_on("cpp", op, device) else "cpp"
     if reason := backends.why_not_on(name, op, device):
         return "torch", reason
-    if reason := backends.why_not_installed(name):
+    if reason := backends.why_not_installed(name, device):
         _warn_once(f"{reason}; calls on {device.type} run on torch's operators, which is slower")
         return "torch", reason
     return name, f"it is the default on {device.type}"
 
 
+def has_kernels(device: torch.device) -> bool:
+    """Whether either kernel back end can serve `device`, be it only when asked to."""
+    return _has_kernels(device)
+
+
+has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 @functools.cache
-def _resolve(op: str, device: torch.device, pinned: str | None, obstacle: str | None) -> str:
-    if pinned is None:
+def _has_kernels(device: torch.device) -> bool:
+    return any(
+        not (
+            backends.why_not_on(name, "dropout", device) or backends.why_not_installed(name, device)
+        )
+        for name in ("cpp", "triton")
+    )
+
+
+@functools.cache
+def _resolve(op: str, device: torch.device, asked: str | None, obstacle: str | None) -> str:
+    if asked is None:
         name, reason = ("torch", obstacle) if obstacle else default_backend(op, device)
     else:
-        name, reason = pinned, "use_backend asked for it"
-    if pinned not in (None, "torch"):
+        name, reason = asked, "use_backend asked for it"
+    if asked not in (None, "torch"):
         refusal = (
-            obstacle or backends.why_not_on(name, op, device) or backends.why_not_installed(name)
+            obstacle
+            or backends.why_not_on(name, op, device)
+            or backends.why_not_installed(name, device)
         )
         if refusal:
             raise BackendError(f"{op} cannot run on the {name} back end: {refusal}")
@@ -128,9 +200,9 @@ def _resolve(op: str, device: torch.device, pinned: str | None, obstacle: str | 
 
 
 def _resolve_while_tracing(
-    op: str, device: torch.device, pinned: str | None, obstacle: str | None
+    op: str, device: torch.device, asked: str | None, obstacle: str | None
 ) -> str:
-    return _resolve(op, device, pinned, obstacle)
+    return _resolve(op, device, asked, obstacle)
 
 
 # What `torch.compiler.assume_constant_result` does, without the second it takes to import Dynamo.

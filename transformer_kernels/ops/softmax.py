@@ -39,6 +39,10 @@ def softmax(
         except (RuntimeError, TypeError, IndexError):
             pass  # the checks below name the argument
     checks.tensor("input", input)
+    if routing.is_nested("softmax", input):
+        if mask is not None or is_causal:
+            raise ArgumentError("a nested input takes no mask or is_causal")
+        return torch.softmax(input if scale == 1.0 else input * scale, dim, dtype)
     scale = checks.number("scale", scale)
     if dtype is not None:
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
@@ -71,9 +75,7 @@ def _torch_is_as_fast(input: Tensor, dim: int) -> bool:
     """Along an inner dimension, torch strides across rows where we would transpose."""
     if routing.is_small(input):
         return True
-    return (
-        isinstance(input, Tensor) and dim not in (-1, input.dim() - 1) and not routing.pin.backend
-    )
+    return isinstance(input, Tensor) and dim not in (-1, input.dim() - 1) and not routing.pinned()
 
 
 def _along_last(

@@ -191,6 +191,7 @@ class Trainer:
             # Whoever stops an overwriting run this early may want the old model.
             place = folder / "interrupted" if self._replaces_a_model(folder) else folder
             self.save(place, bar, interrupted=True)
+            bar.close()  # or the message would join its line
             logger.warning("%s: saved at step %d; --resume goes on", place, self.progress.step)
 
     def _train(self, folder: Path, started: float, bar: tqdm, signals: list[int]) -> None:

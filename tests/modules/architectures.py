@@ -17,6 +17,7 @@ HEADS = {
 AUTO_CLASSES = dict.fromkeys(modeling_auto.MODEL_MAPPING_NAMES, "AutoModel") | {
     name: auto for auto, names in HEADS.items() for name in names
 }
+del AUTO_CLASSES["vits"]  # with random weights it predicts hours of speech
 
 # Each value, and the config fields that get it.
 SIZES = {

@@ -85,7 +85,9 @@ def _attention(
     """None for a call that no kernel of ours serves, which is then torch's to run or refuse."""
     if not is_fusable(query) or routing.tensor_obstacle(query, key, value, attn_mask):
         return None
-    if query.dim() < 3 or query.size(-1) > MAX_HEAD_SIZE or (is_causal and attn_mask is not None):
+    if query.dim() < 3 or max(query.size(-1), value.size(-1)) > MAX_HEAD_SIZE:
+        return None
+    if is_causal and attn_mask is not None:  # torch's kernels disagree on what this means
         return None
     if routing.choose("attention", query) == "torch":
         return None

@@ -36,7 +36,8 @@ def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_worth_reaching(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """It must not depend on the grad mode, which differs between a checkpoint's two passes."""
-    if torch.compiler.is_exporting():
+    # Under torch 2.11, `is_exporting()` is True in all compiled code.
+    if torch.compiler._is_exporting_flag:
         return False
     if torch.compiler.is_dynamo_compiling():
         return not _in_subgraph()

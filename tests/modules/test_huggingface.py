@@ -95,6 +95,19 @@ def test_eager_attention_stays_and_returns_its_weights(capsys):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
+def test_continuous_batching():
+    theirs, tokens = load("llama"), []
+    for model in (tk.accelerate(copy.deepcopy(theirs)), theirs):
+        generation = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1)
+        batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+        results = model.generate_batch(
+            [[5, 6, 7], [8, 9]], generation, continuous_batching_config=batching, progress_bar=False
+        )
+        tokens.append([results[name].generated_tokens for name in sorted(results)])
+    assert tokens[0] == tokens[1]
+    assert [len(row) for row in tokens[0]] == [3, 3]
+
+
 def test_a_config_with_output_attentions_is_saved(tmp_path):
     model = load("bert")
     model.set_attn_implementation("eager")

@@ -75,9 +75,9 @@ SMALL_FAULTS = [
     (
         "torch",
         "value gradient",
-        TORCH,
-        "weights @ value",
-        "weights @ (1.04 * value - 0.04 * value.detach())",
+        "transformer_kernels/backends/torch_fused.py",
+        "return attend(query, key, value,",
+        "return attend(query, key, value + 0.04 * (value - value.detach()),",
     ),
 ]
 DTYPES = ("f32", "bf16", "f16")

@@ -97,6 +97,22 @@ def test_a_checkpoint_is_recomputed_where_it_ran(device, forward, backward, func
         assert torch.equal(*(torch.autograd.grad(loss, x)[0] for loss in losses))
 
 
+@pytest.mark.parametrize(("forward", "backward"), [("torch", "kernels"), ("default", "torch")])
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_recomputation_sees_the_pin_of_its_forward_pass(forward, backward, use_reentrant):
+    pins = []
+
+    def function(x):
+        pins.append(tk.ops.routing.pinned())
+        return x.sin().sum()
+
+    with ROUTES[forward]():
+        loss = checkpoint(function, torch.ones(3, requires_grad=True), use_reentrant=use_reentrant)
+    with ROUTES[backward]():
+        loss.backward()
+    assert pins == [None if forward == "default" else forward] * 2
+
+
 def test_a_checkpoint_may_be_recomputed_on_another_thread(device):
     x = torch.randn(2, 2, 9, 8, requires_grad=True)
     with on_kernels(), ThreadPoolExecutor(1) as pool:

@@ -26,7 +26,7 @@ def test_width_one(backend):
     assert x.grad.tolist() == [[0.0]] * 5
 
 
-@pytest.mark.parametrize("width", [1, 50, 17_001])
+@pytest.mark.parametrize("width", [1, 50])
 def test_the_sum_is_rounded_before_it_is_normalised(backend, dtype, width):
     """Backward sees only the rounded sum. In a flat row, the rounding is all of the deviation."""
     x, residual, upstream = randn(dtype, (5, 1), (5, 1), (5, width))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import logging
 import threading
 import warnings
@@ -15,6 +14,7 @@ from torch import Tensor
 from .. import backends
 from ..backends.torch import mode_obstacle
 from ..errors import ArgumentError, BackendError
+from . import checkpoints
 
 logger = logging.getLogger("transformer_kernels")
 
@@ -44,38 +44,26 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in backends.NAMES:
         raise ArgumentError(f"name must be one of {backends.NAMES}, not {name!r}")
     outer = pin.backend, pin.checkpoint
-    pin.backend, pin.checkpoint = name, _current_checkpoint()
+    pin.backend, pin.checkpoint = name, checkpoints.current()
     try:
         yield
     finally:
         pin.backend, pin.checkpoint = outer
 
 
-def _current_checkpoint() -> Any:
-    """The unpack hook of the non-reentrant checkpoint that is running or being recomputed."""
-    if torch.compiler.is_compiling():
-        return None
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    is_checkpoint = hooks and getattr(hooks[1], "__module__", None) == "torch.utils.checkpoint"
-    return hooks[1] if is_checkpoint else None
-
-
 def pinned() -> str | None:
     """The back end that `use_backend` asks of this call.
 
-    Back ends save different tensors, so a checkpoint must be recomputed under the pin of its
-    forward pass, wherever and on whichever thread backward runs. Torch has no public hook for that.
+    Routes save different tensors and may draw different masks. So a checkpoint is recomputed under
+    the pin of its forward pass, wherever and on whichever thread backward runs.
     """
     name = pin.backend
-    checkpoint = _current_checkpoint() if name else None
-    if name is None or checkpoint is None or checkpoint is pin.checkpoint:
+    checkpoint = checkpoints.current() if name else None
+    if name is None or checkpoint is None or checkpoint == pin.checkpoint:
         return name
-    frame = inspect.getclosurevars(checkpoint).nonlocals.get("frame")
-    if frame is None:  # a recomputation, whose forward pass had no pin
+    if checkpoint.attribute is None:  # a recomputation, whose forward pass had no pin
         return None
-    if not hasattr(frame.recompute_fn, "pinned"):
-        frame.recompute_fn = use_backend(name)(frame.recompute_fn)
-        frame.recompute_fn.pinned = True
+    checkpoint.wrap_once(use_backend(name))
     return name
 
 

@@ -192,3 +192,12 @@ def test_autocast_on_mps():
         finally:
             torch.set_autocast_enabled("mps", False)
     assert out.dtype == torch.float16
+
+
+def test_a_mask_of_fixed_size_fits_a_symbolic_input(device):
+    def masked(x):
+        return tk.softmax(x, mask=torch.arange(8, device=x.device) > 2)
+
+    x = torch.randn(3, 8)
+    compiled = torch.compile(masked, backend="eager", fullgraph=True, dynamic=True)
+    torch.testing.assert_close(compiled(x), masked(x))

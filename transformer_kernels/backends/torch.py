@@ -17,7 +17,8 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def mode_obstacle() -> str | None:
     """Why no fused kernel can run now, be it ours or torch's, if so."""
-    if torch.compiler.is_exporting() or torch._C._get_tracing_state():
+    # Under torch 2.11, `is_exporting()` is True in all compiled code.
+    if torch.compiler._is_exporting_flag or torch._C._get_tracing_state():
         return "the model is being exported"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"

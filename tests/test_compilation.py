@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 from .support.compilation import SHARED_MEMORY
 
 ROOT = Path(__file__).parents[1]
-HELPERS = ("_summarize", "_merge", "_column_sums")  # small, and off the main data's path
+HELPERS = ("summarize_mask", "merge_splits", "column_sums", "split_heads_kernel")  # no products
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)

@@ -77,7 +77,7 @@ void activation_forward(int threads, Out out, In input, In bias, In seed, double
                    for (int64_t row = begin; row < end; ++row) {
                      const float* x = inputs.read(row);
                      float* y = outs.begin_write(row);
-                     const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
+                     const auto hash = drops ? dropout.row(row) : Dropout::Row{};
                      for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
                        const Vec value = activation.value(load(x + i, part) + shift.at(i, part));
                        store(y + i, drops ? value * dropout.factors(hash, i) : value, part);
@@ -103,7 +103,7 @@ void activation_backward(int threads, Out grad_input, Out grad_bias, In grad_out
       for (int64_t row = begin; row < end; ++row) {
         const float *dy = grad_outs.read(row), *x = saved ? saveds.read(row) : dy;
         float* dx = grad_inputs.begin_write(row);
-        const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
+        const auto hash = drops ? dropout.row(row) : Dropout::Row{};
         for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
           Vec grad = load(dy + i, part);
           if (drops) grad *= dropout.factors(hash, i);

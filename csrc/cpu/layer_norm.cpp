@@ -41,7 +41,7 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
             const float* skip = residuals.read(row);
             float* sum = total ? totals.begin_write(row) : unsaved_total;
             with_flag(bool(dropout), [&](auto drops) TK_LAMBDA {
-              const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
+              const auto hash = drops ? dropout.row(row) : Dropout::Row{};
               for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
                 Vec value = load(x + i, part);
                 if (drops) value *= dropout.factors(hash, i);
@@ -115,7 +115,7 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
           const float* extra = grad_totals.read(row);
           float *dx = grad_inputs.begin_write(row), *dskip = grad_residuals.begin_write(row);
           with_flag(bool(dropout), [&](auto drops) TK_LAMBDA {
-            const auto hash = drops ? dropout.row(row) : Dropout::Rows{};
+            const auto hash = drops ? dropout.row(row) : Dropout::Row{};
             for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
               if (width <= kWidestPrefetched) next_x(i);
               const Vec normal = (load(x + i, part) - mean) * inverse;

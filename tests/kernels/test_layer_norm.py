@@ -32,8 +32,6 @@ def test_the_sum_is_rounded_before_it_is_normalised(backend, dtype, width):
     x, residual, upstream = randn(dtype, (5, 1), (5, 1), (5, width))
     if backend in ("torch", "default"):
         pytest.skip("torch's own norm leaves noise in a flat row")
-    if backend == "triton" and dtype != torch.float32:
-        pytest.xfail("the Triton kernel normalises the unrounded sum")
     x, residual = x.repeat(1, width).requires_grad_(), residual.repeat(1, width)
     weight = torch.ones(width, dtype=dtype, requires_grad=True)
     out, total = tk.add_layer_norm(x, residual, weight, return_sum=True)

@@ -144,7 +144,7 @@ def compile_instead_of_launching(architecture, compiled):
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
     triton.runtime.driver.set_active(driver)
-    gpu._INTERPRETER = gpu.Card(architecture, 132)
+    gpu._INTERPRETER = gpu.Card(architecture, 132, SHARED_MEMORY[architecture])
     backends.why_not_on = lambda *args: None
     run = JITFunction.run
 

@@ -20,6 +20,7 @@ def _from_bfloat16(handle):
 def mended(monkeypatch):
     builder = interpreter.InterpreterBuilder
     cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+    splat = builder.create_splat
 
     def rounding_cast(self, source, target):  # it truncates to bf16, where a GPU rounds
         source = _from_bfloat16(source)
@@ -35,12 +36,19 @@ def mended(monkeypatch):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    def typed_splat(self, kind, value):  # a scalar comparison keeps the type of its operands
+        is_flag = value.data.dtype == bool
+        return splat(
+            self, kind, interpreter.TensorHandle(value.data, tl.int1) if is_flag else value
+        )
+
     def real_assert(self, condition, message):  # its own can never fail
         if not condition.data.all():
             raise RuntimeError(message)
 
     monkeypatch.setattr(builder, "cast_impl", rounding_cast)
     monkeypatch.setattr(builder, "create_dot", widening_dot)
+    monkeypatch.setattr(builder, "create_splat", typed_splat)
     monkeypatch.setattr(builder, "create_assert", real_assert)
     monkeypatch.setattr(builder, "get_bf16", _bfloat16_constant, raising=False)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", indexable)

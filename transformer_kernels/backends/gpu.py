@@ -1,7 +1,7 @@
 """What the GPU back ends need to know of a card."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,10 @@ from .interface import Decode
 class Card(NamedTuple):
     architecture: int  # 90 for sm_90
     multiprocessors: int
+    shared_memory: int  # bytes that one block may have
 
 
-_INTERPRETER = Card(86, 4)
+_INTERPRETER = Card(86, 4, 101_376)
 _BLOCKS_PER_MULTIPROCESSOR = 4  # enough loads in flight to fill the memory bus
 _MOST_SPLITS = 64  # one block merges them all
 _FEWEST_KEYS_IN_A_SPLIT = 256  # below this, merging the splits costs more than they gain
@@ -25,8 +26,9 @@ def card(index: int) -> Card:
     """By `Tensor.get_device()`. On the CPU, a small card for Triton's interpreter."""
     if index < 0:
         return _INTERPRETER
-    found = torch.cuda.get_device_properties(index)
-    return Card(10 * found.major + found.minor, found.multi_processor_count)
+    found: Any = torch.cuda.get_device_properties(index)
+    architecture = 10 * found.major + found.minor
+    return Card(architecture, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
 def blocks_to_fill(tensor: Tensor) -> int:

@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 MAX_HEAD_SIZE = 256
+ATTENTION_STATS = 4
 UNBOUNDED = 2**30
 """A side of the attention band that hides nothing; also the limit on a sequence's length."""
 
@@ -154,8 +155,9 @@ class Kernels(Protocol):
         """`out` has any strides but the last. A query that sees no key gives zeros.
 
         `weights`, (batch, heads, queries, keys), are those after dropout; packed calls have none.
-        `stats` is float32 (batch, heads, 2, queries), read only by the same back end's backward.
-        It has two numbers a query because a lone log-sum-exp loses the sum under a bias of -1e9.
+        `stats` is float32 (batch, heads, ATTENTION_STATS, queries), for the same back end's
+        backward. That is room for a query's maximum and sum, since a lone log-sum-exp loses the sum
+        under a bias of -1e9, and for its dropout hash. A back end lays it out as it likes.
         """
 
     def attention_backward(

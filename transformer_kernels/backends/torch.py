@@ -55,10 +55,11 @@ def _mix(words: Tensor) -> Tensor:
 
 
 def _dropout_at(input: Tensor, seed: Tensor, p: float, rows: Tensor, columns: Tensor) -> Tensor:
-    first = _mix(rows.int() ^ seed.int())
-    offset = _mix(first + (seed >> 32).int() + (rows >> 32).int() * _GOLDEN)
-    salt = _mix(offset ^ seed.int()) + first
-    bits = _fold((_fold(offset + columns.int() * _GOLDEN, 16) ^ salt) * _MIX_1, 15) * _MIX_2
+    seed_low, seed_high = seed.int(), (seed >> 32).int()
+    row_hashes = _mix(_mix(rows.int() ^ seed_low) + seed_high + (rows >> 32).int() * _GOLDEN)
+    counter = _mix(seed_low) + seed_high + columns.int() * _GOLDEN
+    column_hashes = _fold(counter, 16) * _MIX_1
+    bits = row_hashes * (_fold(column_hashes, 15) | 1) + column_hashes
     return input * (bits >= specification.threshold(p)) * specification.scale(p)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..backends import kernels, torch_fused
 from ..backends import torch as composed
-from ..backends.interface import MAX_HEAD_SIZE, Attention
+from ..backends.interface import ATTENTION_STATS, MAX_HEAD_SIZE, Attention
 from . import autocast, layout, routing
 from .registration import (
     Outputs,
@@ -101,7 +101,8 @@ def _attention_forward(backend: str, training: bool, need_weights: bool, *fields
     batch, heads, queries, _ = query.shape
     out = layout.empty_heads(query, value.size(3))
     weights = query.new_empty((batch, heads, queries, key.size(2))) if need_weights else None
-    stats = query.new_empty((batch, heads, 2, queries), dtype=torch.float32) if training else None
+    shape = (batch, heads, ATTENTION_STATS, queries)
+    stats = query.new_empty(shape, dtype=torch.float32) if training else None
     if backend and out.numel():
         kernels(backend).attention_forward(out, stats, weights, _for_kernels(fields))
     return out, weights, stats

@@ -1,7 +1,8 @@
 """Dropout's mask as a function of (seed, row, column).
 
-A row costs three full mixes, and each element then two multiplications. No element depends on its
-neighbours, so a kernel may visit them in any layout. All arithmetic wraps at 32 bits.
+Each column has an odd multiplier and an addend, which it applies to the hash of each row. So a tile
+costs little more than one multiply-add an element, in any layout, and each result is as uniform as
+the row's hash. All arithmetic wraps at 32 bits.
 """
 
 import math
@@ -35,12 +36,11 @@ def factors_at(seed: int, p: float, rows: Array, width: int) -> Array:
     """0 or 1 / (1 - p), for `width` columns of each of the int64 `rows`."""
     seed_low, seed_high = np.uint32(seed % 2**32), np.uint32(seed >> 32)
     rows = rows[..., None]
-    first = _mix(rows.astype(np.uint32) ^ seed_low)
-    offset = _mix(first + seed_high + (rows >> 32).astype(np.uint32) * GOLDEN)
-    # Rows whose offsets lie a few steps apart would be shifted copies, but for the salt.
-    salt = _mix(offset ^ seed_low) + first
-    counter = offset + np.arange(width, dtype=np.uint32) * GOLDEN
-    bits = _fold((_fold(counter, 16) ^ salt) * MIX_1, 15) * MIX_2
+    mixed = _mix(rows.astype(np.uint32) ^ seed_low)
+    row_hashes = _mix(mixed + seed_high + (rows >> 32).astype(np.uint32) * GOLDEN)
+    counter = _mix(np.array([seed_low])) + seed_high + np.arange(width, dtype=np.uint32) * GOLDEN
+    column_hashes = _fold(counter, 16) * MIX_1
+    bits = row_hashes * (_fold(column_hashes, 15) | np.uint32(1)) + column_hashes
     return (bits.view(np.int32) >= threshold(p)) * scale(p)
 
 

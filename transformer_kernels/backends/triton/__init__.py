@@ -1,11 +1,12 @@
 """The Triton kernels, as `interface.Kernels`."""
 
 from .activation import activation_backward, activation_forward
-from .attention_backward import attention_backward
-from .attention_forward import attention_forward
+from .attention.backward import attention_backward
+from .attention.forward import attention_forward
 from .cross_entropy import cross_entropy
 from .decode_attention import decode_attention
 from .layer_norm import layer_norm_backward, layer_norm_forward
+from .product import product
 from .softmax import softmax_backward, softmax_forward
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "decode_attention",
     "layer_norm_backward",
     "layer_norm_forward",
+    "product",
     "softmax_backward",
     "softmax_forward",
 ]

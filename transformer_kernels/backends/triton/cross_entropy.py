@@ -1,28 +1,29 @@
-"""Cross entropy of rows: one walk for the loss, and a second for the gradient.
+"""Cross entropy of rows: one pass for the loss, and a second for the gradient.
 
 With w the class weights, t the target and s the smoothing, class c counts in a row's loss with
 mass w[c] * ((1 - s) * (c == t) + s / classes).
 """
 
-import triton
+import functools
+
 import triton.language as tl
 from torch import Tensor
 
-from .launch import WITH_ASSERTIONS, ceil_div, launch
-from .rows import Tile, load, online_total, parameter, row_sum, row_tiling, store, tile_rows
+from .launch import Kernel, Pointer, ceil_div, kernel
+from .rows import load, online_softmax, parameter, row_tiling, store, sum_of_rows, tile_rows
 
 
-@triton.jit(do_not_specialize=["count", "ignore_index"])
-def _cross_entropy(
-    Losses: Tile,
-    GradLogits: Tile,
-    Logits: Tile,
-    Target: Tile,
-    Weight: Tile,
-    GradLosses: Tile,
-    smoothing: Tile,
-    ignore_index: Tile,
-    count: Tile,
+@kernel
+def cross_entropy_kernel(
+    losses_ptr: Pointer,
+    grad_logits_ptr: Pointer,
+    logits_ptr: Pointer,
+    target_ptr: Pointer,
+    weight_ptr: Pointer,
+    grad_losses_ptr: Pointer,
+    smoothing: tl.float32,
+    ignore_index: tl.int64,
+    num_rows: tl.int64,
     CLASSES: tl.constexpr,
     SMOOTHS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -30,42 +31,51 @@ def _cross_entropy(
     FITS: tl.constexpr,
 ) -> None:
     rows, columns = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
-    shape = (count, CLASSES)
-    target = tl.load(Target + rows, rows < count, 0)
-    counted = (rows < count) & (target != ignore_index)
+    shape = (num_rows, CLASSES)
+    target = tl.load(target_ptr + rows, rows < num_rows, 0)
+    counted = (rows < num_rows) & (target != ignore_index)
     in_range = (target >= 0) & (target < CLASSES)
     tl.device_assert(in_range | ~counted, "target is out of bounds")
     target = tl.where(in_range, target, 0)
     # Read before the gradient may overwrite it.
-    chosen = load(Logits, rows, target, shape)
+    chosen = load(logits_ptr, rows, target, shape)
 
-    top, total = tl.full((ROWS, 1), -float("inf"), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    row_max, row_sum = (
+        tl.full((ROWS, 1), -float("inf"), tl.float32),
+        tl.zeros((ROWS, 1), tl.float32),
+    )
     # Offsets from the chosen logit sum without the cancellation that a large common value causes.
     offsets, weights = tl.zeros((ROWS, 1), tl.float32), tl.zeros((1, 1), tl.float32)
     for start in range(0, CLASSES, BLOCK):
         at = start + columns
-        logits = load(Logits, rows, at, shape, -float("inf"))
-        top, total = online_total(top, total, logits)
+        logits = load(logits_ptr, rows, at, shape, -float("inf"))
+        row_max, row_sum = online_softmax(row_max, row_sum, logits)
         if SMOOTHS:
-            weight = tl.where(at < CLASSES, parameter(Weight, at, CLASSES, 1.0), 0.0)
-            offsets += row_sum(tl.where(at < CLASSES, chosen - logits, 0.0) * weight)
-            weights += row_sum(weight)
+            weight = tl.where(at < CLASSES, parameter(weight_ptr, at, CLASSES, 1.0), 0.0)
+            offsets += sum_of_rows(tl.where(at < CLASSES, chosen - logits, 0.0) * weight)
+            weights += sum_of_rows(weight)
     spread = smoothing / CLASSES
-    target_mass = (1 - smoothing) * parameter(Weight, target, CLASSES, 1.0)
+    target_mass = (1 - smoothing) * parameter(weight_ptr, target, CLASSES, 1.0)
     mass = target_mass + spread * weights
-    loss = mass * (tl.log(total) + (top - chosen)) + spread * offsets
-    tl.store(Losses + rows, tl.where(counted, loss, 0.0), rows < count)
+    loss = mass * (tl.log(row_sum) + (row_max - chosen)) + spread * offsets
+    tl.store(losses_ptr + rows, tl.where(counted, loss, 0.0), rows < num_rows)
 
-    if GradLogits is not None:
+    if grad_logits_ptr is not None:
         tl.debug_barrier()
-        upstream = tl.load(GradLosses + rows, rows < count, 0.0)
+        upstream = tl.load(grad_losses_ptr + rows, rows < num_rows, 0.0)
         for start in range(0, CLASSES, BLOCK):
             at = start + columns
-            grad = tl.exp(load(Logits, rows, at, shape) - top) * (mass / total)
+            grad = tl.exp(load(logits_ptr, rows, at, shape) - row_max) * (mass / row_sum)
             grad -= tl.where(at == target, target_mass, 0.0)
             if SMOOTHS:
-                grad -= spread * parameter(Weight, at, CLASSES, 1.0)
-            store(GradLogits, rows, at, shape, tl.where(counted, grad * upstream, 0.0))
+                grad -= spread * parameter(weight_ptr, at, CLASSES, 1.0)
+            store(grad_logits_ptr, rows, at, shape, tl.where(counted, grad * upstream, 0.0))
+
+
+@functools.cache
+def _prepared(classes: int, smooths: bool) -> Kernel:
+    tiling = row_tiling(classes, widest=4096)
+    return Kernel(cross_entropy_kernel, asserts=True, CLASSES=classes, SMOOTHS=smooths, **tiling)
 
 
 def cross_entropy(
@@ -78,9 +88,8 @@ def cross_entropy(
     label_smoothing: float,
     ignore_index: int,
 ) -> None:
-    count, classes = logits.shape
-    tiling = row_tiling(classes, widest=4096)
-    args = (grad_logits, logits, target, class_weight, grad_losses, label_smoothing, ignore_index)
-    sizes = (count, classes, label_smoothing > 0)
-    programs = ceil_div(count, tiling["ROWS"])
-    launch(_cross_entropy, programs, losses, *args, *sizes, **tiling, **WITH_ASSERTIONS)
+    rows, classes = logits.shape
+    prepared = _prepared(classes, label_smoothing > 0)
+    tensors = (losses, grad_logits, logits, target, class_weight, grad_losses)
+    programs = ceil_div(rows, prepared.constants["ROWS"])
+    prepared.launch(programs, tensors, None, label_smoothing, ignore_index, rows)

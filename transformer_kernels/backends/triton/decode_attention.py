@@ -1,7 +1,10 @@
 """One new token against a cache. A program owns one split of one key head's positions.
 
-The query heads that share the key head are the rows of one small product, so it is read once.
+All the query heads that share the key head are the rows of one product on the tensor cores, so the
+cache is read once. Only a group of more than 64 is shared among several programs.
 """
+
+import functools
 
 import triton
 import triton.language as tl
@@ -9,143 +12,184 @@ from torch import Tensor
 
 from ..gpu import decode_partials
 from ..interface import Decode
-from .attention_tiles import LOG2_E, load_rows, padded, store_rows
-from .launch import WITH_ASSERTIONS, ceil_div, dot_precision, launch, power_of_two
-from .rows import Tile, finite_or_zero, reciprocal_or_zero
+from .attention.scores import LOG2_E
+from .attention.sequence import Rows, load_tile, padded, store_tile
+from .dot import as_operand, dot, splits_operands, transposed
+from .launch import Kernel, Pointer, ceil_div, kernel, power_of_two
+from .rows import finite_or_zero, reciprocal_or_zero
 
-_HEADS = 16  # the fewest rows that a tensor core takes
+_FEWEST_HEADS, _MOST_HEADS = 16, 64  # a tensor core takes 16 rows, and a warp group 64
 _TILE_BYTES = 16384  # of keys, and again of values, in each stage
 
 
 @triton.jit
 def _cache_rows(
-    Index: Tile, strides: tl.tuple, sequence: Tile, positions: Tile, wanted: Tile, rows: Tile
-) -> Tile:
-    if Index is None:
-        found = sequence + tl.zeros(positions.shape, tl.int64)
+    index_ptr: Pointer,
+    strides: tl.tuple,
+    sequence: tl.tensor,
+    positions: tl.tensor,
+    wanted: tl.tensor,
+    num_rows: tl.tensor,
+) -> tl.tuple:
+    """The cache row of each position, and whether the cache has that row."""
+    if index_ptr is None:
+        rows = sequence + tl.zeros(positions.shape, tl.int64)
     else:
-        Entries = Index + sequence * strides[0] + positions.to(tl.int64) * strides[1]
-        found = tl.load(Entries, wanted, 0).to(tl.int64)
+        offsets = sequence * strides[0] + positions.to(tl.int64) * strides[1]
+        rows = tl.load(index_ptr + offsets, wanted, 0).to(tl.int64)
     # Clamped, so that a wrong index reads nothing out of bounds before it is reported.
-    return tl.minimum(tl.maximum(found, 0), rows - 1), (found >= 0) & (found < rows)
+    return tl.minimum(tl.maximum(rows, 0), num_rows - 1), (rows >= 0) & (rows < num_rows)
 
 
 @triton.jit
-def _cache_offsets(strides: tl.tuple, rows: Tile, kv_head: Tile, positions: Tile) -> Tile:
-    return rows * strides[0] + kv_head * strides[1] + positions.to(tl.int64) * strides[2]
+def _cache_pointers(
+    ptr: Pointer, strides: tl.tuple, rows: tl.tensor, kv_head: tl.tensor, positions: tl.tensor
+) -> Pointer:
+    return ptr + rows * strides[0] + kv_head * strides[1] + positions.to(tl.int64) * strides[2]
 
 
 @triton.jit
-def _append(Place: Tile, Token: Tile, DIM: tl.constexpr) -> None:
+def _gather(ptrs: Pointer, wanted: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    dims = tl.arange(0, padded(DIM))[None, :]
+    return tl.load(ptrs[:, None] + dims, wanted[:, None] & (dims < DIM), 0.0)
+
+
+@triton.jit
+def _append(place_ptr: Pointer, token_ptr: Pointer, DIM: tl.constexpr) -> None:
     dims = tl.arange(0, padded(DIM))
-    tl.store(Place + dims, tl.load(Token + dims, dims < DIM), dims < DIM)
+    tl.store(place_ptr + dims, tl.load(token_ptr + dims, dims < DIM), dims < DIM)
 
 
-@triton.jit(do_not_specialize=["rows", "capacity", "splits"])
-def _decode(
-    Out: Tile,
-    Partials: Tile,
-    Query: Tile,
-    KeyCache: Tile,
-    ValueCache: Tile,
-    Key: Tile,
-    Value: Tile,
-    strides: tl.tuple,  # of those five
-    Lengths: Tile,
-    Index: Tile,
-    index_strides: tl.tuple,
-    rows: Tile,
-    capacity: Tile,
-    splits: Tile,
-    scale: Tile,
+@kernel
+def decode_kernel(
+    out_ptr: Pointer,
+    partials_ptr: Pointer,
+    q_ptr: Pointer,
+    k_cache_ptr: Pointer,
+    v_cache_ptr: Pointer,
+    k_ptr: Pointer,
+    v_ptr: Pointer,
+    index_ptr: Pointer,
+    lengths_ptr: Pointer,
+    strides: tl.tuple,  # of the six from the query to the index
+    num_rows: tl.int32,
+    capacity: tl.int32,
+    splits: tl.int32,
+    scale: tl.float32,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    PRECISION: tl.constexpr,
-    HEADS: tl.constexpr,
-    KEYS: tl.constexpr,
+    SPLITS_OPERANDS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    CHUNKS: tl.constexpr = (GROUP + HEADS - 1) // HEADS
-    split, line = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
-    kv_head, sequence = line // CHUNKS % KV_HEADS, line // CHUNKS // KV_HEADS
-    members = line % CHUNKS * HEADS + tl.arange(0, HEADS)
-    held = tl.load(Lengths + sequence)
-    length = held if Key is None else held + 1
+    q_strides, k_cache_strides, v_cache_strides, k_strides, v_strides, index_strides = strides
+    CHUNKS: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
+    split, chunk = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
+    kv_head, sequence = chunk // CHUNKS % KV_HEADS, chunk // CHUNKS // KV_HEADS
+    first_member = chunk % CHUNKS * BLOCK_M
+    members = first_member + tl.arange(0, BLOCK_M)
+    held = tl.load(lengths_ptr + sequence)
+    length = held if k_ptr is None else held + 1
     fits = (held >= 0) & (length <= capacity)
     tl.device_assert(fits, "lengths must fit the cache")
     length = tl.where(fits, length, 0)
-    share = tl.cdiv(tl.cdiv(length, splits), KEYS) * KEYS
+    share = tl.cdiv(tl.cdiv(length, splits), BLOCK_N) * BLOCK_N
     begin, end = split * share, tl.minimum(split * share + share, length)
 
-    if Key is not None:
+    if k_ptr is not None:
         if (begin < end) & (end == length):  # the split that reads the new token writes it
-            row, is_known = _cache_rows(Index, index_strides, sequence, held, fits, rows)
+            row, is_known = _cache_rows(index_ptr, index_strides, sequence, held, fits, num_rows)
             if is_known:
-                Token = Key + sequence * strides[3][0] + kv_head * strides[3][1]
-                _append(KeyCache + _cache_offsets(strides[1], row, kv_head, held), Token, DIM)
-                Token = Value + sequence * strides[4][0] + kv_head * strides[4][1]
-                _append(
-                    ValueCache + _cache_offsets(strides[2], row, kv_head, held), Token, VALUE_DIM
-                )
+                k_place = _cache_pointers(k_cache_ptr, k_cache_strides, row, kv_head, held)
+                _append(k_place, k_ptr + sequence * k_strides[0] + kv_head * k_strides[1], DIM)
+                v_place = _cache_pointers(v_cache_ptr, v_cache_strides, row, kv_head, held)
+                v_token = v_ptr + sequence * v_strides[0] + kv_head * v_strides[1]
+                _append(v_place, v_token, VALUE_DIM)
         tl.debug_barrier()
 
-    queries = (Query + sequence * strides[0][0] + kv_head * GROUP * strides[0][1], strides[0][1])
-    query = load_rows(queries, members, members < GROUP, DIM)
-    top, total = tl.full((HEADS,), -float("inf"), tl.float32), tl.zeros((HEADS,), tl.float32)
-    out = tl.zeros((HEADS, padded(VALUE_DIM)), tl.float32)
-    all_known = tl.full((KEYS,), True, tl.int1)
-    for first in range(begin, end, KEYS):
-        positions = first + tl.arange(0, KEYS)
+    q_ptr += sequence * q_strides[0] + kv_head * GROUP * q_strides[1]
+    q = load_tile(Rows(q_ptr, q_strides[1]), first_member, members < GROUP, BLOCK_M, DIM)
+    q = as_operand(q, q.dtype, SPLITS_OPERANDS)
+    row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, padded(VALUE_DIM)), tl.float32)
+    all_known = tl.full((BLOCK_N,), True, tl.int1)
+    for start in range(begin, end, BLOCK_N):
+        positions = start + tl.arange(0, BLOCK_N)
         used = positions < end
-        found, known = _cache_rows(Index, index_strides, sequence, positions, used, rows)
+        rows, known = _cache_rows(index_ptr, index_strides, sequence, positions, used, num_rows)
         all_known &= known
-        key = load_rows(
-            (KeyCache, 1), _cache_offsets(strides[1], found, kv_head, positions), used, DIM
+        k = _gather(
+            _cache_pointers(k_cache_ptr, k_cache_strides, rows, kv_head, positions), used, DIM
         )
-        offsets = _cache_offsets(strides[2], found, kv_head, positions)
-        value = load_rows((ValueCache, 1), offsets, used, VALUE_DIM)
-        scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (scale * LOG2_E)
+        v_ptrs = _cache_pointers(v_cache_ptr, v_cache_strides, rows, kv_head, positions)
+        v = _gather(v_ptrs, used, VALUE_DIM)
+        scores = dot(q, transposed(as_operand(k, k.dtype, SPLITS_OPERANDS))) * (scale * LOG2_E)
         scores = tl.where(used[None, :], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        base = finite_or_zero(new_top)
-        powers, factor = tl.exp2(scores - base[:, None]), tl.exp2(top - base)
-        top, total = new_top, total * factor + tl.sum(powers, 1)
-        out = tl.dot(
-            powers.to(value.dtype), value, out * factor[:, None], input_precision=PRECISION
-        )
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        base = finite_or_zero(new_max)
+        p, rescale = tl.exp2(scores - base[:, None]), tl.exp2(row_max - base)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(p, 1)
+        weights = as_operand(p, v.dtype, SPLITS_OPERANDS)
+        acc = dot(weights, as_operand(v, v.dtype, SPLITS_OPERANDS), acc * rescale[:, None])
     tl.device_assert(all_known, "cache_index must name rows of the cache")
 
     first_head = (sequence * KV_HEADS + kv_head) * GROUP
-    if Partials is None:
-        out *= reciprocal_or_zero(total)[:, None]
-        store_rows((Out + first_head * VALUE_DIM, VALUE_DIM), members, GROUP, out, VALUE_DIM)
+    if partials_ptr is None:
+        acc *= reciprocal_or_zero(row_sum)[:, None]
+        outs = Rows(out_ptr + first_head * VALUE_DIM, VALUE_DIM)
+        store_tile(outs, first_member, GROUP, acc, VALUE_DIM)
     else:
-        First, stride = (
-            Partials + (first_head * splits + split) * (VALUE_DIM + 2),
-            splits * (VALUE_DIM + 2),
-        )
-        store_rows((First, stride), members, GROUP, out, VALUE_DIM)
-        tl.store(First + members * stride + VALUE_DIM, top, members < GROUP)
-        tl.store(First + members * stride + VALUE_DIM + 1, total, members < GROUP)
+        partials_ptr += (first_head * splits + split) * (VALUE_DIM + 2)
+        stride = splits * (VALUE_DIM + 2)
+        store_tile(Rows(partials_ptr, stride), first_member, GROUP, acc, VALUE_DIM)
+        tl.store(partials_ptr + members * stride + VALUE_DIM, row_max, members < GROUP)
+        tl.store(partials_ptr + members * stride + VALUE_DIM + 1, row_sum, members < GROUP)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    Out: Tile, Partials: Tile, splits: Tile, VALUE_DIM: tl.constexpr, SPLITS: tl.constexpr
+@kernel
+def merge_splits(
+    out_ptr: Pointer,
+    partials_ptr: Pointer,
+    splits: tl.int32,
+    VALUE_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """A program merges the splits of one head."""
-    head = tl.program_id(0).to(tl.int64)
-    First, parts = Partials + head * splits * (VALUE_DIM + 2), tl.arange(0, SPLITS)
-    tops = tl.load(First + parts * (VALUE_DIM + 2) + VALUE_DIM, parts < splits, -float("inf"))
-    totals = tl.load(First + parts * (VALUE_DIM + 2) + VALUE_DIM + 1, parts < splits, 0.0)
-    factors = tl.exp2(tops - finite_or_zero(tl.max(tops, 0)))
-    out = tl.sum(
-        load_rows((First, VALUE_DIM + 2), parts, parts < splits, VALUE_DIM) * factors[:, None], 0
-    )
+    head, parts = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    ptrs, used = partials_ptr + (head * splits + parts) * (VALUE_DIM + 2), parts < splits
+    maxima = tl.load(ptrs + VALUE_DIM, used, -float("inf"))
+    rescale = tl.exp2(maxima - finite_or_zero(tl.max(maxima, 0)))
+    out = tl.sum(_gather(ptrs, used, VALUE_DIM) * rescale[:, None], 0)
+    out *= reciprocal_or_zero(tl.sum(tl.load(ptrs + VALUE_DIM + 1, used, 0.0) * rescale, 0))
     dims = tl.arange(0, padded(VALUE_DIM))
-    out *= reciprocal_or_zero(tl.sum(totals * factors, 0))
-    tl.store(Out + head * VALUE_DIM + dims, out, dims < VALUE_DIM)
+    tl.store(out_ptr + head * VALUE_DIM + dims, out, dims < VALUE_DIM)
+
+
+@functools.cache
+def _decode(
+    kv_heads: int, group: int, dim: int, value_dim: int, itemsize: int, splits: bool
+) -> Kernel:
+    row_bytes = power_of_two(max(dim, value_dim, 64)) * itemsize
+    return Kernel(
+        decode_kernel,
+        asserts=True,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        DIM=dim,
+        VALUE_DIM=value_dim,
+        SPLITS_OPERANDS=splits,
+        BLOCK_M=max(_FEWEST_HEADS, min(power_of_two(group), _MOST_HEADS, _TILE_BYTES // row_bytes)),
+        BLOCK_N=_TILE_BYTES // row_bytes,
+        num_stages=3 if itemsize == 2 else 1,
+    )
+
+
+@functools.cache
+def _merge(value_dim: int, block: int) -> Kernel:
+    return Kernel(merge_splits, VALUE_DIM=value_dim, BLOCK=block)
 
 
 def decode_attention(out: Tensor, call: Decode) -> None:
@@ -153,30 +197,11 @@ def decode_attention(out: Tensor, call: Decode) -> None:
     rows, kv_heads, capacity, dim = call.key_cache.shape
     partials = decode_partials(out, call)
     splits, group = 1 if partials is None else partials.size(2), heads // kv_heads
-    tensors = (call.query, call.key_cache, call.value_cache, call.key, call.value)
-    launch(
-        _decode,
-        batch * kv_heads * ceil_div(group, _HEADS) * splits,
-        out,
-        partials,
-        *tensors,
-        tuple(tensor.stride()[:-1] for tensor in tensors if tensor is not None),
-        call.lengths,
-        call.cache_index,
-        None if call.cache_index is None else call.cache_index.stride(),
-        rows,
-        capacity,
-        splits,
-        call.scale,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        DIM=dim,
-        VALUE_DIM=value_dim,
-        PRECISION=dot_precision(out.dtype),
-        HEADS=_HEADS,
-        KEYS=_TILE_BYTES // (power_of_two(max(dim, value_dim, 64)) * out.element_size()),
-        num_stages=3 if out.element_size() == 2 else 1,
-        **WITH_ASSERTIONS,
-    )
+    decode = _decode(kv_heads, group, dim, value_dim, out.itemsize, splits_operands(out.dtype))
+    strided = (call.query, call.key_cache, call.value_cache, call.key, call.value, call.cache_index)
+    strides = tuple([None if tensor is None else tensor.stride() for tensor in strided])
+    programs = batch * kv_heads * ceil_div(group, decode.constants["BLOCK_M"]) * splits
+    tensors = (out, partials, *strided, call.lengths)
+    decode.launch(programs, tensors, strides, rows, capacity, splits, call.scale)
     if partials is not None:
-        launch(_merge, batch * heads, out, partials, splits, value_dim, power_of_two(splits))
+        _merge(value_dim, power_of_two(splits)).launch(batch * heads, (out, partials), None, splits)

@@ -1,25 +1,110 @@
-"""The one way in which kernels are launched. Nothing here or in a launcher waits for the GPU."""
+"""The one way in which kernels are launched. Nothing here or in a launcher waits for the GPU.
 
-from typing import Any
+Triton's public path binds, classifies and hashes every argument of every launch, which takes longer
+than most of our kernels run. `Kernel` takes that path once for each binary, and afterwards hands
+addresses straight to the binary's own launcher. So that the lookup is cheap, and lengths never
+cause a compilation, every kernel orders its parameters in the same way:
+
+1. pointers, either one by one or as one named tuple;
+2. optionally `strides`, a tuple of integers or of such tuples, on which Triton specialises;
+3. scalars annotated with a type, such as `tl.int32`, on which it does not;
+4. constants.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-# `tl.device_assert` needs `debug`, which would also trap the dropout hash's wrapping arithmetic.
-WITH_ASSERTIONS = {"debug": True, "sanitize_overflow": False}
+Pointer: TypeAlias = tl.tensor
+
+TESTED_VERSIONS = ("3.6", "3.9")
+"""The Tritons on which the direct launch is known to equal the public one."""
+
+_ALIGNMENT = 16  # Triton specialises on addresses and integers that are multiples of this
+_launches_directly = triton.__version__.rsplit(".", 1)[0] in TESTED_VERSIONS
+_runtime = triton.knobs.runtime
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **options: Any) -> None:
-    """Run on the device of `first`, the kernel's first argument, and on its current stream.
+def kernel(function: Callable[..., None], name: str | None = None) -> Any:
+    """`triton.jit` for a function that `Kernel` launches. Profilers show `name`, if given."""
+    scalars = [key for key, kind in function.__annotations__.items() if isinstance(kind, tl.dtype)]
+    # Seeds are elements of a longer tensor, so every other one is not aligned.
+    return triton.jit(
+        function,
+        do_not_specialize=scalars,
+        do_not_specialize_on_alignment=["seed_ptr"],
+        repr=None if name is None else lambda _: name,
+    )
 
-    Grids have one dimension, because the other two stop at 65,535.
-    """
-    device = first.get_device()
-    if device < 0 or device == torch.cuda.current_device():
-        kernel.run(first, *args, grid=(programs,), warmup=False, **options)
-    else:
-        with torch.cuda.device(device):
-            launch(kernel, programs, first, *args, **options)
+
+def _integer_class(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"({''.join(map(_integer_class, value))})"
+    if value is None or value == 1:
+        return str(value)
+    return "abcd"[2 * (-(2**31) <= value < 2**31) + (value % _ALIGNMENT == 0)]
+
+
+_stride_class = functools.lru_cache(maxsize=4096)(_integer_class)
+
+
+class Kernel:
+    """A kernel with its constants and options fixed, and the binaries that it has needed so far."""
+
+    def __init__(self, function: Any, *, asserts: bool = False, **constants: Any) -> None:
+        """`constants` may include Triton's options. `asserts` turns on `tl.device_assert`."""
+        self.function, self.constants = function, constants
+        # Debugging would otherwise trap the dropout hash's wrapping arithmetic.
+        self.options = {**constants, "sanitize_overflow": False, "debug": asserts}
+        self._binaries: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+    def launch(self, programs: int, tensors: Any, strides: Any, *scalars: float) -> None:
+        """Run on the device of the first tensor, and on its current stream.
+
+        Grids have one dimension, because the other two stop at 65,535.
+        """
+        device = tensors[0].get_device()
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        key: tuple[Any, ...] = (
+            device,
+            strides and _stride_class(strides),
+            math.gcd(_ALIGNMENT, *addresses) == _ALIGNMENT
+            or tuple([address % _ALIGNMENT == 0 for address in addresses]),
+            *[None if tensor is None else tensor.dtype for tensor in tensors],
+        )
+        rest = (strides, *scalars) if strides else scalars
+        pointers: Any = addresses if type(tensors) is tuple else (tuple(addresses),)
+        if binary := self._binaries.get(key):
+            run, handles, constants, current_device, current_stream = binary
+            if current_device() == device and not _runtime.launch_enter_hook.calls:
+                run(programs, 1, 1, current_stream(device), *handles, *pointers, *rest, *constants)
+                return
+        self._launch_publicly(key, programs, tensors, rest)
+
+    def _launch_publicly(
+        self, key: tuple[Any, ...], programs: int, tensors: Any, rest: tuple[Any, ...]
+    ) -> None:
+        pointers = tensors if type(tensors) is tuple else (tensors,)
+        with torch.cuda.device_of(tensors[0]):
+            binary = self.function.run(
+                *pointers, *rest, grid=(programs,), warmup=False, **self.options
+            )
+        if _launches_directly and binary is not None:  # the interpreter has no binary
+            driver = triton.runtime.driver.active
+            names = self.function.arg_names[len(pointers) + len(rest) :]
+            self._binaries[key] = (
+                binary.run,
+                (binary.function, binary.packed_metadata, None, None, None),  # no hooks
+                tuple(self.constants[name] for name in names),
+                driver.get_current_device,
+                driver.get_current_stream,
+            )
 
 
 # Triton's own versions of these two are JIT functions, which take microseconds to call.
@@ -36,11 +121,4 @@ def broadcast_strides(tensor: Tensor | None) -> tuple[int, ...] | None:
     if tensor is None:
         return None
     pairs = zip(tensor.shape[:-1], tensor.stride(), strict=False)
-    return tuple(0 if size == 1 else stride for size, stride in pairs)
-
-
-def dot_precision(dtype: torch.dtype) -> str:
-    """Three TF32 products keep float32's accuracy on tensor cores; one is used only if allowed."""
-    if dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return "tf32"
-    return "tf32x3"
+    return tuple([0 if size == 1 else stride for size, stride in pairs])

@@ -3,22 +3,23 @@
 The width is a compile-time constant: a model has few, and each then gets its widest loads.
 """
 
+import functools
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..gpu import blocks_to_fill
 from .dropout import dropout, dropout_rate
-from .launch import ceil_div, launch
+from .launch import Kernel, Pointer, kernel
 from .rows import (
-    Tile,
     add_up_partials,
     load,
     new_partials,
     parameter,
-    row_sum,
     row_tiling,
     store,
+    sum_of_rows,
     tile_rows,
 )
 
@@ -26,51 +27,61 @@ _WIDEST_BACKWARD = 8192  # it holds five values for each element
 
 
 @triton.jit
-def _total(
-    Input: Tile,
-    Residual: Tile,
-    Seed: Tile,
+def _load_sum(
+    x_ptr: Pointer,
+    residual_ptr: Pointer,
+    seed_ptr: Pointer,
     rate: tl.tuple,
-    rows: Tile,
-    columns: Tile,
+    rows: tl.tensor,
+    columns: tl.tensor,
     shape: tl.tuple,
-) -> Tile:
-    total = dropout(load(Input, rows, columns, shape), Seed, rate, rows, columns)
-    if Residual is not None:
-        total += load(Residual, rows, columns, shape)
-    return total
+) -> tl.tensor:
+    x = dropout(load(x_ptr, rows, columns, shape), seed_ptr, rate, rows, columns)
+    if residual_ptr is not None:
+        x += load(residual_ptr, rows, columns, shape)
+        if x_ptr.dtype == residual_ptr.dtype:  # rounded, as the backward pass will read it
+            x = x.to(x_ptr.dtype.element_ty).to(tl.float32)
+    return x
 
 
 @triton.jit
-def _moments(values: Tile, inside: Tile, count: Tile, RMS: tl.constexpr) -> tl.tuple:
+def _moments(x: tl.tensor, inside: tl.tensor, count: tl.tensor, RMS: tl.constexpr) -> tl.tuple:
     """The mean, and the sum of squares around it."""
-    mean = tl.zeros((values.shape[0], 1), tl.float32)
+    mean = tl.zeros((x.shape[0], 1), tl.float32)
     if not RMS:
         # The second term restores the low bits that summing around a large mean rounds away.
-        mean = row_sum(values) / count
-        mean += row_sum(tl.where(inside, values - mean, 0.0)) / count
-    centred = tl.where(inside, values - mean, 0.0)
-    return mean, row_sum(centred * centred)
+        mean = sum_of_rows(x) / count
+        mean += sum_of_rows(tl.where(inside, x - mean, 0.0)) / count
+    centred = tl.where(inside, x - mean, 0.0)
+    return mean, sum_of_rows(centred * centred)
 
 
 @triton.jit
-def _affine(normal: Tile, Weight: Tile, Bias: Tile, columns: Tile, WIDTH: tl.constexpr) -> Tile:
-    return normal * parameter(Weight, columns, WIDTH, 1.0) + parameter(Bias, columns, WIDTH, 0.0)
+def _affine(
+    x_hat: tl.tensor,
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    weight = parameter(weight_ptr, columns, WIDTH, 1.0)
+    return x_hat * weight + parameter(bias_ptr, columns, WIDTH, 0.0)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _forward(
-    Out: Tile,
-    Total: Tile,
-    Stats: Tile,
-    Input: Tile,
-    Residual: Tile,
-    Weight: Tile,
-    Bias: Tile,
-    Seed: Tile,
-    rate: tl.tuple,
-    eps: Tile,
-    count: Tile,
+@kernel
+def norm_forward_kernel(
+    out_ptr: Pointer,
+    sum_ptr: Pointer,
+    stats_ptr: Pointer,
+    x_ptr: Pointer,
+    residual_ptr: Pointer,
+    weight_ptr: Pointer,
+    bias_ptr: Pointer,
+    seed_ptr: Pointer,
+    num_rows: tl.int64,
+    eps: tl.float32,
+    threshold: tl.int32,
+    keep_scale: tl.float32,
     WIDTH: tl.constexpr,
     RMS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -78,79 +89,76 @@ def _forward(
     FITS: tl.constexpr,
 ) -> None:
     rows, columns = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
-    shape = (count, WIDTH)
+    shape, rate = (num_rows, WIDTH), (threshold, keep_scale)
     if FITS:
-        total = _total(Input, Residual, Seed, rate, rows, columns, shape)
-        store(Total, rows, columns, shape, total)
-        mean, squares = _moments(total, columns < WIDTH, WIDTH, RMS)
+        x = _load_sum(x_ptr, residual_ptr, seed_ptr, rate, rows, columns, shape)
+        store(sum_ptr, rows, columns, shape, x)
+        mean, squares = _moments(x, columns < WIDTH, WIDTH, RMS)
     else:
         mean, squares = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
         for start in range(0, WIDTH, BLOCK):
-            block = _total(Input, Residual, Seed, rate, rows, start + columns, shape)
-            store(Total, rows, start + columns, shape, block)
+            block = _load_sum(x_ptr, residual_ptr, seed_ptr, rate, rows, start + columns, shape)
+            store(sum_ptr, rows, start + columns, shape, block)
             # Chan's rule merges the moments of the block with those of all before it.
             size = tl.minimum(WIDTH - start, BLOCK)
             block_mean, block_squares = _moments(block, columns < size, size, RMS)
             step, share = block_mean - mean, size / (start + size)
             mean += step * share
             squares += block_squares + step * step * start * share
-    inverse = 1 / tl.sqrt(squares / WIDTH + eps)
-    if Stats is not None:
-        tl.store(Stats + 2 * rows, mean, rows < count)
-        tl.store(Stats + 2 * rows + 1, inverse, rows < count)
+    rstd = 1 / tl.sqrt(squares / WIDTH + eps)
+    if stats_ptr is not None:
+        tl.store(stats_ptr + 2 * rows, mean, rows < num_rows)
+        tl.store(stats_ptr + 2 * rows + 1, rstd, rows < num_rows)
     if FITS:
-        out = _affine((total - mean) * inverse, Weight, Bias, columns, WIDTH)
-        store(Out, rows, columns, shape, out)
+        out = _affine((x - mean) * rstd, weight_ptr, bias_ptr, columns, WIDTH)
+        store(out_ptr, rows, columns, shape, out)
     else:
         for start in range(0, WIDTH, BLOCK):
             at = start + columns
-            normal = (_total(Input, Residual, Seed, rate, rows, at, shape) - mean) * inverse
-            store(Out, rows, at, shape, _affine(normal, Weight, Bias, at, WIDTH))
+            x_hat = (_load_sum(x_ptr, residual_ptr, seed_ptr, rate, rows, at, shape) - mean) * rstd
+            store(out_ptr, rows, at, shape, _affine(x_hat, weight_ptr, bias_ptr, at, WIDTH))
 
 
 @triton.jit
-def _terms(
-    GradOut: Tile,
-    Total: Tile,
-    Weight: Tile,
-    stats: tl.tuple,
-    rows: Tile,
-    columns: Tile,
-    shape: tl.tuple,
+def _load_terms(
+    ptrs: tl.tuple, stats: tl.tuple, rows: tl.tensor, columns: tl.tensor, shape: tl.tuple
 ) -> tl.tuple:
     """The output's gradient, the normalised row, and that row's gradient."""
-    grad_out = load(GradOut, rows, columns, shape)
-    normal = (load(Total, rows, columns, shape) - stats[0]) * stats[1]
-    return grad_out, normal, grad_out * parameter(Weight, columns, shape[1], 1.0)
+    grad_out = load(ptrs[0], rows, columns, shape)
+    x_hat = (load(ptrs[1], rows, columns, shape) - stats[0]) * stats[1]
+    return grad_out, x_hat, grad_out * parameter(ptrs[2], columns, shape[1], 1.0)
 
 
 @triton.jit
 def _store_gradients(
-    Grads: tl.tuple,
-    Seed: Tile,
+    ptrs: tl.tuple,
+    seed_ptr: Pointer,
     rate: tl.tuple,
-    grad: Tile,
-    rows: Tile,
-    columns: Tile,
+    grad: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     shape: tl.tuple,
 ) -> None:
-    if Grads[2] is not None:
-        grad += load(Grads[2], rows, columns, shape)
-    store(Grads[1], rows, columns, shape, grad)
-    store(Grads[0], rows, columns, shape, dropout(grad, Seed, rate, rows, columns))
+    if ptrs[2] is not None:
+        grad += load(ptrs[2], rows, columns, shape)
+    store(ptrs[1], rows, columns, shape, grad)
+    store(ptrs[0], rows, columns, shape, dropout(grad, seed_ptr, rate, rows, columns))
 
 
-@triton.jit(do_not_specialize=["count"])
-def _backward(
-    GradOut: Tile,
-    Grads: tl.tuple,  # of the input and the residual, to fill, and of the total, to add
-    Partials: Tile,
-    Total: Tile,
-    Stats: Tile,
-    Weight: Tile,
-    Seed: Tile,
-    rate: tl.tuple,
-    count: Tile,
+@kernel
+def norm_backward_kernel(
+    grad_x_ptr: Pointer,
+    grad_residual_ptr: Pointer,
+    partials_ptr: Pointer,
+    grad_out_ptr: Pointer,
+    grad_sum_ptr: Pointer,
+    sum_ptr: Pointer,
+    stats_ptr: Pointer,
+    weight_ptr: Pointer,
+    seed_ptr: Pointer,
+    num_rows: tl.int64,
+    threshold: tl.int32,
+    keep_scale: tl.float32,
     WIDTH: tl.constexpr,
     RMS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -158,41 +166,55 @@ def _backward(
     FITS: tl.constexpr,
 ) -> None:
     """A program takes every n-th tile, and sums the parameters' gradients over them."""
-    columns, shape = tl.arange(0, BLOCK)[None, :], (count, WIDTH)
-    if Partials is not None:
-        Partials += tl.program_id(0).to(tl.int64) * 2 * WIDTH + columns
+    columns, shape, rate = tl.arange(0, BLOCK)[None, :], (num_rows, WIDTH), (threshold, keep_scale)
+    inputs, grads = (
+        (grad_out_ptr, sum_ptr, weight_ptr),
+        (grad_x_ptr, grad_residual_ptr, grad_sum_ptr),
+    )
+    if partials_ptr is not None:
+        partials_ptr += tl.program_id(0).to(tl.int64) * 2 * WIDTH + columns
     grad_weight = tl.zeros((ROWS, BLOCK), tl.float32)
     grad_bias = tl.zeros((ROWS, BLOCK), tl.float32)
-    for tile in range(tl.program_id(0), tl.cdiv(count, ROWS), tl.num_programs(0)):
+    for tile in range(tl.program_id(0), tl.cdiv(num_rows, ROWS), tl.num_programs(0)):
         rows = tile_rows(tile, ROWS)
-        mean = tl.load(Stats + 2 * rows, rows < count, 0.0)
-        stats = (mean, tl.load(Stats + 2 * rows + 1, rows < count, 0.0))
+        mean = tl.load(stats_ptr + 2 * rows, rows < num_rows, 0.0)
+        rstd = tl.load(stats_ptr + 2 * rows + 1, rows < num_rows, 0.0)
         if FITS:
-            grad_out, normal, grad = _terms(GradOut, Total, Weight, stats, rows, columns, shape)
-            grad_weight += grad_out * normal
+            grad_out, x_hat, grad = _load_terms(inputs, (mean, rstd), rows, columns, shape)
+            grad_weight += grad_out * x_hat
             grad_bias += grad_out
-            along_ones = 0.0 if RMS else row_sum(grad)
-            grad -= (along_ones + normal * row_sum(grad * normal)) / WIDTH
-            _store_gradients(Grads, Seed, rate, grad * stats[1], rows, columns, shape)
+            along_ones = 0.0 if RMS else sum_of_rows(grad)
+            grad -= (along_ones + x_hat * sum_of_rows(grad * x_hat)) / WIDTH
+            _store_gradients(grads, seed_ptr, rate, grad * rstd, rows, columns, shape)
         else:
             along_ones = tl.zeros((ROWS, 1), tl.float32)
-            along_normal = tl.zeros((ROWS, 1), tl.float32)
+            along_x_hat = tl.zeros((ROWS, 1), tl.float32)
             for start in range(0, WIDTH, BLOCK):
                 at = start + columns
-                grad_out, normal, grad = _terms(GradOut, Total, Weight, stats, rows, at, shape)
-                along_ones += 0.0 if RMS else row_sum(grad)
-                along_normal += row_sum(grad * normal)
-                if Partials is not None:  # the program's own row, so the order is fixed
-                    tl.atomic_add(Partials + start, grad_out * normal, at < WIDTH, sem="relaxed")
-                    tl.atomic_add(Partials + WIDTH + start, grad_out, at < WIDTH, sem="relaxed")
+                grad_out, x_hat, grad = _load_terms(inputs, (mean, rstd), rows, at, shape)
+                along_ones += 0.0 if RMS else sum_of_rows(grad)
+                along_x_hat += sum_of_rows(grad * x_hat)
+                if partials_ptr is not None:  # the program's own row, so the order is fixed
+                    tl.atomic_add(partials_ptr + start, grad_out * x_hat, at < WIDTH, sem="relaxed")
+                    tl.atomic_add(partials_ptr + WIDTH + start, grad_out, at < WIDTH, sem="relaxed")
             for start in range(0, WIDTH, BLOCK):
                 at = start + columns
-                grad_out, normal, grad = _terms(GradOut, Total, Weight, stats, rows, at, shape)
-                grad -= (along_ones + normal * along_normal) / WIDTH
-                _store_gradients(Grads, Seed, rate, grad * stats[1], rows, at, shape)
-    if FITS and Partials is not None:
-        tl.store(Partials, tl.sum(grad_weight, 0, keep_dims=True), columns < WIDTH)
-        tl.store(Partials + WIDTH, tl.sum(grad_bias, 0, keep_dims=True), columns < WIDTH)
+                grad_out, x_hat, grad = _load_terms(inputs, (mean, rstd), rows, at, shape)
+                grad -= (along_ones + x_hat * along_x_hat) / WIDTH
+                _store_gradients(grads, seed_ptr, rate, grad * rstd, rows, at, shape)
+    if FITS and partials_ptr is not None:
+        tl.store(partials_ptr, tl.sum(grad_weight, 0, keep_dims=True), columns < WIDTH)
+        tl.store(partials_ptr + WIDTH, tl.sum(grad_bias, 0, keep_dims=True), columns < WIDTH)
+
+
+@functools.cache
+def _forward(width: int, rms: bool) -> Kernel:
+    return Kernel(norm_forward_kernel, WIDTH=width, RMS=rms, **row_tiling(width))
+
+
+@functools.cache
+def _backward(width: int, rms: bool) -> Kernel:
+    return Kernel(norm_backward_kernel, WIDTH=width, RMS=rms, **row_tiling(width, _WIDEST_BACKWARD))
 
 
 def layer_norm_forward(
@@ -208,10 +230,11 @@ def layer_norm_forward(
     eps: float,
     rms: bool,
 ) -> None:
-    width = input.size(-1)
-    count, tiling = input.numel() // width, row_tiling(width)
-    args = (total, stats, input, residual, weight, bias, seed, dropout_rate(dropout_p), eps, count)
-    launch(_forward, ceil_div(count, tiling["ROWS"]), out, *args, width, rms, **tiling)
+    width = input.shape[-1]
+    rows, forward = input.numel() // width, _forward(width, rms)
+    tensors = (out, total, stats, input, residual, weight, bias, seed)
+    programs = -(-rows // forward.constants["ROWS"])
+    forward.launch(programs, tensors, None, rows, eps, *dropout_rate(dropout_p))
 
 
 def layer_norm_backward(
@@ -228,14 +251,24 @@ def layer_norm_backward(
     dropout_p: float,
     rms: bool,
 ) -> None:
-    width = total.size(-1)
-    count, tiling = total.numel() // width, row_tiling(width, _WIDEST_BACKWARD)
-    programs, partials = ceil_div(count, tiling["ROWS"]), None
+    width = total.shape[-1]
+    rows, backward = total.numel() // width, _backward(width, rms)
+    tiling, partials = backward.constants, None
+    programs = -(-rows // tiling["ROWS"])
     if grad_weight is not None or grad_bias is not None:
         programs = min(programs, blocks_to_fill(total) * 4 // tiling["num_warps"])
         partials = new_partials(total, programs, 2, zeroed=not tiling["FITS"])
-    grads = (grad_input, grad_residual, grad_total)
-    args = (grads, partials, total, stats, weight, seed, dropout_rate(dropout_p), count)
-    launch(_backward, programs, grad_out, *args, width, rms, **tiling)
+    tensors = (
+        grad_input,
+        grad_residual,
+        partials,
+        grad_out,
+        grad_total,
+        total,
+        stats,
+        weight,
+        seed,
+    )
+    backward.launch(programs, tensors, None, rows, *dropout_rate(dropout_p))
     if partials is not None:
         add_up_partials(partials, grad_weight, grad_bias)

@@ -1,0 +1,1 @@
+"""Tiled attention: `forward.py` and `backward.py`, on the pieces that the other files share."""

@@ -1,0 +1,1 @@
+"""Measures a device, for the tables that `backends/tables.py` keeps."""

@@ -110,7 +110,8 @@ def backward_keys(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.constexp
                 elif ptrs.query_sums is not None:
                     sums = Rows(ptrs.query_sums + row * C.DIM, C.DIM)
                     pointers, in_head = tile_pointers(sums, first_query, C.BLOCK_M, C.DIM)
-                    wanted = in_head if KIND == CLEAR else in_head & (rows < seq.num_queries)[:,
-                    None] tl.atomic_add(pointers, grad_q, wanted, sem="relaxed")
+                    if KIND != CLEAR:
+                        in_head &= (rows < seq.num_queries)[:, None]
+                    tl.atomic_add(pointers, grad_q, in_head, sem="relaxed")
     store_tile(grad_keys, start, seq.num_keys, grad_k * gradient_scale(sizes, C), C.DIM)
     store_tile(grad_values, start, seq.num_keys, grad_v * sizes.keep_scale, C.VALUE_DIM)

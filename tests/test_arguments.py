@@ -141,7 +141,7 @@ def test_a_pinned_back_end_gives_its_reason():
 
 
 def test_the_logger_says_which_back_end_runs(caplog):
-    tk.ops.routing._resolve.cache_clear()
+    tk.ops.routing.forget()
     with caplog.at_level(logging.INFO, "transformer_kernels"):
         tk.softmax(X.double(), scale=2.0)
     assert (

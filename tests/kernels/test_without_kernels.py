@@ -21,14 +21,10 @@ attention = tk.scaled_dot_product_attention
 
 @pytest.fixture
 def no_kernels(monkeypatch):
-    def forget_routes():
-        routing._resolve.cache_clear()
-        routing._has_kernels.cache_clear()
-
     monkeypatch.setattr(backends, "why_not_installed", lambda *args: "it is left out")
-    forget_routes()
+    routing.forget()
     yield
-    forget_routes()
+    routing.forget()
 
 
 @pytest.fixture

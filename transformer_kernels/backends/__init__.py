@@ -16,16 +16,20 @@ NAMES = ("triton", "cpp", "torch")
 _OLDEST_GPU = (8, 0)
 
 
-class _Listener(threading.local):
+class _Thread(threading.local):
+    """What one thread has asked of its calls."""
+
     def __init__(self) -> None:
-        self.record: Callable[[Callable[[], None]], None] | None = None
+        self.pin: str | None = None  # by `use_backend`
+        self.pin_checkpoint: object = None  # the one within which it was pinned
+        self.is_capturing = False
+        self.record: Callable[[Callable[[], None]], None] | None = None  # receives each launch
 
 
-listener = _Listener()
-"""While `record` is set, it receives each kernel call that this thread makes."""
+thread = _Thread()
 
 
-class _Overheard:
+class _Recorded:
     def __init__(self, module: ModuleType) -> None:
         self.module = module
 
@@ -33,8 +37,8 @@ class _Overheard:
         def run(*args: object) -> None:
             call = functools.partial(getattr(self.module, kernel), *args)
             call()
-            if listener.record:
-                listener.record(call)
+            if thread.record:
+                thread.record(call)
 
         return run
 
@@ -46,7 +50,7 @@ def load(name: str) -> ModuleType:
 
 
 def kernels(name: str) -> Kernels:
-    return _Overheard(load(name)) if listener.record else load(name)  # type: ignore[return-value]
+    return _Recorded(load(name)) if thread.record else load(name)  # type: ignore[return-value]
 
 
 def why_not_installed(name: str, where: device | None = None) -> str | None:

@@ -1,6 +1,7 @@
 """Matrix products, each on the fastest code that the device has. No autograd and no autocast.
 
-That is torch's own product, except that on a CPU the extension's was measured to win:
+That is torch's own product, unless the device's table says that ours wins. On a GPU ours is a
+float32 product on tensor cores. On a CPU without a table, the extension's is taken:
 
 - with few rows, where a library mostly rearranges the weight;
 - in a 16-bit dtype for which the CPU has no dot products, where torch is ten times slower;
@@ -14,80 +15,104 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kernels, load, why_not_installed
+from . import kernels, load, tables, thread, why_not_installed
+from .torch_internals import cpu_multiplies
+
+GPU_KIND = "product/32-bit"
+"""Its name in a GPU's table, where the size is rows * depth * columns."""
 
 _FEW_ROWS = 192
 _FEW_ROWS_BESIDE_16_BIT_HARDWARE = 8
 # Below both of these, the saving is less than a call through Python costs.
 _SMALLEST_WEIGHT, _FEWEST_MULTIPLICATIONS = 2**17, 2**23
 _FEWEST_COLUMNS = 4
+_SHALLOWEST_ON_A_GPU = 256  # below this, splitting the operands costs more than it saves
 
 
 @functools.cache
 def is_emulated(dtype: torch.dtype) -> bool:
-    if dtype not in (torch.bfloat16, torch.float16):
-        return False
-    if not torch.backends.mkldnn.is_available():
-        return True
-    if dtype == torch.float16:
-        return not torch.ops.mkldnn._is_mkldnn_fp16_supported()
-    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        return not torch.cpu._is_avx512_bf16_supported()
-    return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype in (torch.bfloat16, torch.float16) and not cpu_multiplies(dtype)
 
 
-@functools.cache
-def _most_rows(dtype: torch.dtype) -> float:
-    if why_not_installed("cpp") or dtype == torch.float64:
-        return 0
+def cpu_kind(dtype: torch.dtype) -> str:
+    """The extension's name in a CPU's table, where the size is the number of rows."""
+    return f"product by rows/{str(dtype).removeprefix('torch.')}"
+
+
+@tables.cached
+def _winning_sizes(device: int, dtype: torch.dtype) -> tuple[float, float]:
+    wins, kind = tables.table_for(device).wins, cpu_kind(dtype) if device < 0 else GPU_KIND
+    if device >= 0 and (dtype != torch.float32 or kind not in wins):
+        return 0, 0
+    if device < 0 and (why_not_installed("cpp") or dtype == torch.float64):
+        return 0, 0
+    if kind in wins:
+        start, stop = wins[kind] or (0, 0)
+        return start or 0, math.inf if stop is None else stop
     if load("cpp").extension.is_amd or is_emulated(dtype):
-        return math.inf
-    return _FEW_ROWS if dtype == torch.float32 else _FEW_ROWS_BESIDE_16_BIT_HARDWARE
+        return 0, math.inf
+    return 0, 1 + (_FEW_ROWS if dtype == torch.float32 else _FEW_ROWS_BESIDE_16_BIT_HARDWARE)
+
+
+def ever_wins(device: int, dtype: torch.dtype) -> bool:
+    """Whether ours is the faster at some size. `device` is as `Tensor.get_device()` gives it."""
+    return _winning_sizes(device, dtype)[1] > 0
 
 
 def extension_is_faster(rows: int, depth: int, columns: int, dtype: torch.dtype) -> bool:
     # The libraries have kernels for a column or two, and share a very deep sum among threads.
     is_thin = columns < _FEWEST_COLUMNS or depth > max(rows, columns) ** 2
-    return rows <= _most_rows(dtype) and (not is_thin or is_emulated(dtype))
+    start, stop = _winning_sizes(-1, dtype)
+    return start <= rows < stop and (not is_thin or is_emulated(dtype))
 
 
-def beats_torch(rows: int, depth: int, columns: int, dtype: torch.dtype) -> bool:
-    """Whether a plain linear layer on the CPU gains from this module."""
-    fewest = _SMALLEST_WEIGHT if is_emulated(dtype) else _FEWEST_MULTIPLICATIONS
-    is_large = depth * columns >= _SMALLEST_WEIGHT or rows * depth * columns >= fewest
-    return is_large and extension_is_faster(rows, depth, columns, dtype)
+def _is_ours(backend: str, left: Tensor, rows: int, depth: int, columns: int) -> bool:
+    if not (rows and depth and columns):
+        return False
+    if backend == "cpp":
+        return extension_is_faster(rows, depth, columns, left.dtype)
+    if backend != "triton" or left.dtype != torch.float32 or depth < _SHALLOWEST_ON_A_GPU:
+        return False
+    if thread.pin == "triton":
+        return True
+    start, stop = _winning_sizes(left.get_device(), torch.float32)
+    is_large = start <= rows * depth * columns < stop
+    return is_large and torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
+def beats_torch(backend: str, left: Tensor, rows: int, depth: int, columns: int) -> bool:
+    """Whether a plain linear layer gains from this module, the call through Python included."""
+    if backend == "cpp" and depth * columns < _SMALLEST_WEIGHT:
+        fewest = _SMALLEST_WEIGHT if is_emulated(left.dtype) else _FEWEST_MULTIPLICATIONS
+        if rows * depth * columns < fewest:
+            return False
+    return _is_ours(backend, left, rows, depth, columns)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
     if tensor.dim() == 2:
         return tensor
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
+    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor[None]
 
 
-def _suits_extension(backend: str, left: Tensor, right: Tensor) -> bool:
-    rows, (depth, columns) = left.size(0), right.shape
-    if backend != "cpp" or 0 in (rows, depth, columns):
-        return False
-    return extension_is_faster(rows, depth, columns, left.dtype)
-
-
-def _run_extension(
-    out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, accumulates: bool
+def _run_ours(
+    backend: str, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, accumulates: bool
 ) -> None:
     left = left if 1 in left.stride() else left.contiguous()
     right = right if 1 in right.stride() else right.contiguous()
-    cpp: Any = kernels("cpp")
-    cpp.product(out, left, right, None if bias is None else bias.contiguous(), accumulates)
+    module: Any = kernels(backend)
+    module.product(out, left, right, None if bias is None else bias.contiguous(), accumulates)
 
 
 def product(
     backend: str, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """`left @ right + bias`, for matrices with any strides. `out` is contiguous."""
+    rows, (depth, columns) = left.shape[0], right.shape
     if out is None:
-        out = left.new_empty((left.size(0), right.size(1)))
-    if _suits_extension(backend, left, right):
-        _run_extension(out, left, right, bias, accumulates=False)
+        out = left.new_empty(rows, columns)
+    if _is_ours(backend, left, rows, depth, columns):
+        _run_ours(backend, out, left, right, bias, accumulates=False)
         return out
     # Autocast leaves alone a call that names its output.
     return (
@@ -97,8 +122,8 @@ def product(
 
 def add_product(backend: str, total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` is contiguous float32."""
-    if _suits_extension(backend, left, right):
-        _run_extension(total, left, right, None, accumulates=True)
+    if _is_ours(backend, left, left.shape[0], *right.shape):
+        _run_ours(backend, total, left, right, None, accumulates=True)
     elif left.dtype == total.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:

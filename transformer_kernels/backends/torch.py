@@ -1,30 +1,26 @@
 """Every op composed from torch's operators: any device, any dtype, any order of derivative."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..reference import dropout as specification
 from .interface import UNBOUNDED, Attention, Decode
+from .torch_internals import assert_async, dispatch_mode_count, mode_obstacle
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda input: input,
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda input: F.gelu(input, approximate="tanh"),
+}
 
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def mode_obstacle() -> str | None:
-    """Why no fused kernel can run now, be it ours or torch's, if so."""
-    # Under torch 2.11, `is_exporting()` is True in all compiled code.
-    if torch.compiler._is_exporting_flag or torch._C._get_tracing_state():
-        return "the model is being exported"
-    if torch._C._are_functorch_transforms_active():
-        return "a torch.func transform is active"
-    if forward_ad._current_level >= 0:
-        return "forward-mode autograd is active"
-    return None
 
 
 def is_eager(tensor: Tensor) -> bool:
@@ -34,7 +30,7 @@ def is_eager(tensor: Tensor) -> bool:
         or type(tensor) not in (Tensor, torch.nn.Parameter)
         or tensor.is_meta
         or mode_obstacle()
-        or torch._C._len_torch_dispatch_stack()
+        or dispatch_mode_count()
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 
@@ -115,13 +111,25 @@ def layer_norm(
     rms: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    is_uniform = all(t is None or t.dtype == dtype for t in (input, weight, bias))
-    wide = input if is_uniform else _widened(input)  # torch's kernels widen for themselves
+    if (
+        input.dtype == dtype
+        and (weight is None or weight.dtype == dtype)
+        and (bias is None or bias.dtype == dtype)
+    ):  # torch's kernels widen for themselves
+        return _normalized(input, weight, bias, eps, rms)
+    wide = _widened(input)
     weight = None if weight is None else weight.to(wide.dtype)
     bias = None if bias is None else bias.to(wide.dtype)
+    return _normalized(wide, weight, bias, eps, rms).to(dtype)
+
+
+def _normalized(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, rms: bool
+) -> Tensor:
+    shape = (input.shape[-1],)
     if rms:
-        return F.rms_norm(wide, wide.shape[-1:], weight, eps).to(dtype)
-    return F.layer_norm(wide, wide.shape[-1:], weight, bias, eps).to(dtype)
+        return torch.rms_norm(input, shape, weight, eps)
+    return torch.layer_norm(input, shape, weight, bias, eps)
 
 
 def linear(
@@ -132,12 +140,7 @@ def linear(
     dropout_p: float,
     activation: str,
 ) -> Tensor:
-    out = F.linear(input, weight, bias)
-    if activation == "relu":
-        out = F.relu(out)
-    elif activation != "identity":
-        out = F.gelu(out, approximate="tanh" if activation == "gelu_tanh" else "none")
-    return dropout(out, seed, dropout_p)
+    return dropout(ACTIVATIONS[activation](F.linear(input, weight, bias)), seed, dropout_p)
 
 
 def _locate(cu_seqlens: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -148,7 +151,7 @@ def _locate(cu_seqlens: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
 
 def _require(valid: Tensor, message: str) -> None:
     """Without waiting for a GPU. Other devices may have no assertions of their own."""
-    torch._assert_async(valid if valid.is_cuda or valid.is_meta else valid.cpu(), message)
+    assert_async(valid if valid.is_cuda or valid.is_meta else valid.cpu(), message)
 
 
 def check_offsets(call: Attention) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import torch as composed
 from .interface import UNBOUNDED, Attention, Decode
+from .torch_internals import mode_obstacle
 
 # Beside a larger bias on a whole row, a float32 log-sum-exp loses the row's sum. Torch's backward
 # is then wrong, and its GPU kernels overflow at `finfo.min`.
@@ -29,7 +30,7 @@ def attention(call: Attention) -> Tensor | None:
         or not (call.query.numel() and call.value.numel())
     ):
         return None
-    if composed.mode_obstacle():
+    if mode_obstacle():
         return None
     if call.cu_seqlens_q is None:
         return _dense(call)

@@ -10,13 +10,9 @@ from torch import Tensor
 from ..backends.interface import UNBOUNDED, Attention
 from ..errors import ArgumentError
 from . import autocast, checks, routing
-from .attention_operator import head_size_obstacle, on_torch, run_attention
-from .seed import draw_seed
+from .attention_operator import run_attention
 
 Window = tuple[int | None, int | None]
-
-# From about here cuDNN's hand-scheduled Hopper kernels are reported to beat plain Triton.
-_CUDNN_HEAD_SIZE, _CUDNN_LENGTH = 128, 1024
 
 
 @overload
@@ -68,26 +64,36 @@ def scaled_dot_product_attention(  # type: ignore[misc]
     `need_weights` returns `(output, weights)`: differentiable, and taken after dropout.
     A query that sees no key gives zeros.
     """
-    if routing.is_nested("attention", query):
+    query, key, value = _lowered(query, key, value)
+    if query.is_nested:
+        routing.choose("attention", query)
         if key_padding_mask is not None or window is not None or need_weights:
             raise ArgumentError("a nested query takes no key_padding_mask, window or need_weights")
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    query, key, value = _checked_inputs(query, key, value)
-    if query.dim() < 2 or key.dim() < 2 or value.dim() < 2:
+    query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    if len(query_shape) < 2 or len(key_shape) < 2 or len(value_shape) < 2:
         raise ArgumentError("query, key and value must have shape (..., length, dim)")
-    _check_sizes(query, key, value, token_dim=-2)
+    _check_sizes(query_shape, key_shape, value_shape, token_dim=-2)
     dropout_p = checks.probability("dropout_p", dropout_p)
     lower_right = False
-    if type(attn_mask).__name__ == "CausalBias":  # by name: importing it imports Dynamo
-        lower_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[union-attr]
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # spares Dynamo's import
+        lower_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
         attn_mask, is_causal = None, True
-    leading = query.shape[:-2]
-    is_canonical = len(leading) == 2 and key.shape[:-2] == leading == value.shape[:-2]
+    is_canonical = (
+        len(query_shape) == len(key_shape) == len(value_shape) == 4
+        and query_shape[0] == key_shape[0] == value_shape[0]
+        and key_shape[1] == value_shape[1]
+    )
+    if is_canonical and key_shape[1] != query_shape[1]:
+        is_canonical = enable_gqa
+        if enable_gqa:
+            checks.head_groups("key", query_shape[1], key_shape[1])
+    leading: tuple[int, ...] = (query_shape[0], query_shape[1])
     if not is_canonical:
         leading, key, value = _broadcast_heads(query, key, value, enable_gqa)
-    queries, keys = query.size(-2), key.size(-2)
+    queries, keys = query_shape[-2], key_shape[-2]
     if attn_mask is not None:
         attn_mask = checks.mask("attn_mask", attn_mask, (*leading, queries, keys), query)
     if key_padding_mask is not None:
@@ -105,17 +111,13 @@ def scaled_dot_product_attention(  # type: ignore[misc]
         value,
         attn_mask,
         key_padding_mask,
-        scale=_scale(scale, query),
+        scale=_scale(scale, query_shape[-1]),
         left=left,
         right=right,
         lower_right=lower_right,
         dropout_p=dropout_p,
-        seed=_seed(dropout_p, key, value),
     )
-    if not need_weights and _torch_kernel_wins(call):
-        out, weights = on_torch(call), None
-    else:
-        out, weights = run_attention(call, bool(need_weights))
+    out, weights = run_attention(call, bool(need_weights))
     if len(leading) != 2:
         out = out.reshape(*leading, queries, value.size(-1))
         weights = None if weights is None else weights.reshape(*leading, queries, keys)
@@ -142,10 +144,11 @@ def varlen_attention(
     `max_seqlen_*` are upper bounds. Keys and values may have fewer heads than queries. As in
     FlashAttention, `is_causal` and `window` align a sequence's last query with its last key.
     """
-    query, key, value = _checked_inputs(query, key, value)
+    query, key, value = _lowered(query, key, value)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         checks.dimensions(name, tensor, "tokens", "heads", "dim")
-    _check_sizes(query, key, value, token_dim=0)
+    query_shape = query.shape
+    _check_sizes(query_shape, key.shape, value.shape, token_dim=0)
     checks.shape("value", value, (*key.shape[:2], value.size(2)))
     checks.head_groups("key", query.size(1), key.size(1))
     cu_seqlens_q = checks.indices("cu_seqlens_q", cu_seqlens_q, query)
@@ -164,28 +167,23 @@ def varlen_attention(
         cu_seqlens_k=cu_seqlens_k,
         max_queries=torch.sym_min(checks.integer("max_seqlen_q", max_seqlen_q), query.size(0)),
         max_keys=torch.sym_min(checks.integer("max_seqlen_k", max_seqlen_k), key.size(0)),
-        scale=_scale(scale, query),
+        scale=_scale(scale, query_shape[-1]),
         left=left,
         right=right,
         lower_right=True,
         dropout_p=dropout_p,
-        seed=_seed(dropout_p, key, value),
     )
     return run_attention(call, need_weights=False)[0].squeeze(0).transpose(0, 1)
 
 
-def _checked_inputs(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    checks.floating("query", query)
-    checks.floating("key", key, query)
-    checks.floating("value", value, query)
-    query, key, value = autocast.lowered(query, key, value)
-    checks.same_dtype("key", key, query)
-    checks.same_dtype("value", value, query)
-    return query, key, value
+def _lowered(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            checks.tensor(name, tensor)
+    return autocast.lowered(query, key, value)
 
 
-def _check_sizes(query: Tensor, key: Tensor, value: Tensor, token_dim: int) -> None:
-    queries, keys, values = query.shape, key.shape, value.shape
+def _check_sizes(queries: torch.Size, keys: torch.Size, values: torch.Size, token_dim: int) -> None:
     if keys[-1] != queries[-1]:
         raise ArgumentError(f"key has head size {keys[-1]}, but query has {queries[-1]}")
     if values[token_dim] != keys[token_dim]:
@@ -194,17 +192,8 @@ def _check_sizes(query: Tensor, key: Tensor, value: Tensor, token_dim: int) -> N
         raise ArgumentError(f"query and key must have fewer than {UNBOUNDED:,} tokens")
 
 
-def _seed(dropout_p: float, key: Tensor, value: Tensor) -> Tensor | None:
-    """Heads that no kernel of ours takes get torch's dropout, which a GPU fuses."""
-    if not dropout_p or (not key.is_cpu and head_size_obstacle(key, value)):
-        return None
-    return draw_seed(dropout_p, key)
-
-
-def _scale(scale: float | None, query: Tensor) -> float:
-    if scale is None:
-        return 1 / math.sqrt(query.size(-1) or 1)
-    return checks.number("scale", scale)
+def _scale(scale: float | None, dim: int) -> float:
+    return 1 / math.sqrt(dim or 1) if scale is None else checks.number("scale", scale)
 
 
 def _band(window: Window | None, is_causal: bool) -> tuple[int, int]:
@@ -250,7 +239,7 @@ def _broadcast_heads(
     return leading, key.expand(*leading, -1, -1), value.expand(*leading, -1, -1)
 
 
-def _four_dims(tensor: Tensor, leading: torch.Size) -> Tensor:
+def _four_dims(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
     """As (batch, heads, rows, columns). A lone leading dimension is the batch."""
     if len(leading) < 2:
         return tensor[:, None] if leading else tensor[None, None]
@@ -260,7 +249,7 @@ def _four_dims(tensor: Tensor, leading: torch.Size) -> Tensor:
 
 
 def _padding(
-    attn_mask: Tensor | None, padding: Tensor, leading: torch.Size, keys: int, query: Tensor
+    attn_mask: Tensor | None, padding: Tensor, leading: tuple[int, ...], keys: int, query: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
     """Check `key_padding_mask`. A float one moves into the attention mask."""
     checks.tensor("key_padding_mask", padding, query)
@@ -276,22 +265,8 @@ def _padding(
     return attn_mask + bias.to(torch.promote_types(bias.dtype, torch.float32)), None
 
 
-def _padding_rows(padding: Tensor, leading: torch.Size) -> Tensor:
+def _padding_rows(padding: Tensor, leading: tuple[int, ...]) -> Tensor:
     """One row for each batch entry of `_four_dims`."""
     if len(leading) > 2:
         return padding.repeat_interleave(math.prod(leading[1:-1]), 0)
     return padding if leading else padding[None]
-
-
-def _torch_kernel_wins(call: Attention) -> bool:
-    """Only plain calls are handed over: cuDNN is slower with a mask, and skips no padding."""
-    query = call.query
-    if query.size(3) < _CUDNN_HEAD_SIZE or routing.pinned() is not None:
-        return False
-    if call.mask is not None or call.key_padding is not None or call.dropout_p:
-        return False
-    if call.left != UNBOUNDED or call.right not in (0, UNBOUNDED) or call.lower_right:
-        return False
-    if query.dtype == torch.float64 or not (query.numel() and call.value.numel()):
-        return False
-    return query.is_cuda and query.dtype != torch.float32 and query.size(2) >= _CUDNN_LENGTH

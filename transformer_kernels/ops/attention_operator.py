@@ -1,4 +1,8 @@
-"""Runs a checked `Attention` call on a back end, under autograd."""
+"""Routes an `Attention` call whose shapes are checked, and runs it under autograd.
+
+The options are the fields of `Attention`, and are declared nowhere else: the operator's schema,
+what is saved for backward, and the layout of each tensor all follow from that declaration.
+"""
 
 from typing import Any
 
@@ -7,38 +11,110 @@ from torch import Tensor
 
 from ..backends import kernels, torch_fused
 from ..backends import torch as composed
-from ..backends.interface import ATTENTION_STATS, MAX_HEAD_SIZE, Attention
-from . import autocast, layout, routing
+from ..backends.interface import ATTENTION_STATS, MAX_HEAD_SIZE, UNBOUNDED, Attention
+from . import autocast, checks, layout, routing
 from .registration import (
-    Outputs,
+    Gradients,
     backward_needs_torch,
     differentiable_operator,
-    needs_grad,
+    has_data,
     operator,
+    save_call,
+    saved_call,
+    tensor_count,
     torch_gradients,
-    wanted,
 )
+from .seed import draw_seed
+from .signature import once_per_signature
 
-_TENSOR_FIELDS = Attention._fields.index("max_queries")
+_DIFFERENTIABLE = ("query", "key", "value", "mask")
+_TENSOR_COUNT = tensor_count(Attention)
+_TORCHS_HEAD_ALIGNMENT = 8
 
 
-def head_size_obstacle(key: Tensor, value: Tensor) -> str | None:
-    if 0 < key.size(-1) <= MAX_HEAD_SIZE and 0 < value.size(-1) <= MAX_HEAD_SIZE:
+def head_size_obstacle(dim: int, value_dim: int) -> str | None:
+    if 0 < dim <= MAX_HEAD_SIZE and 0 < value_dim <= MAX_HEAD_SIZE:
         return None
     return f"the kernels take head sizes from 1 to {MAX_HEAD_SIZE}"
 
 
 def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor | None]:
-    obstacle = head_size_obstacle(call.key, call.value)
-    tensors: Any = call[:_TENSOR_FIELDS]
-    backend = routing.choose("attention", *tensors, obstacle=obstacle)
-    training = needs_grad(*call[:4])
-    if training:
-        call = call._replace(mask=_own_copy(call.mask), key_padding=_own_copy(call.key_padding))
+    """The output and the weights. A call with dropout and no seed draws one if it needs to."""
+    query = call.query
+    batch, heads, queries, dim = query.shape
+    _, kv_heads, keys, value_dim = call.value.shape
+    band = None if need_weights else _torchs_band(call)
+    route = _plan(
+        call[:_TENSOR_COUNT], dim, value_dim, band, heads != kv_heads, call.dropout_p != 0
+    )
+    backend = route.at(batch * heads * queries * keys)
+    if call.dropout_p and call.seed is None:
+        # Torch's GPU kernels fuse their own dropout, for a call that they win or that ours refuse.
+        is_torchs = backend != route.backend or head_size_obstacle(dim, value_dim)
+        if query.is_cpu or not is_torchs:
+            call = call._replace(seed=draw_seed(call.dropout_p, query))
+    if route.training:
+        call = _with_own_masks(call)
     if backend == "torch":
-        with autocast.disabled(call.query):
+        with autocast.disabled(query):
             return composed.attention(call) if need_weights else (on_torch(call), None)
-    return _forward(backend, training, need_weights, *call)[:2]
+    out, weights, _ = _forward(backend, route.training, need_weights, call)
+    return out, weights
+
+
+def _torchs_band(call: Attention) -> str | None:
+    """What the call's band is called, if torch's kernels have it."""
+    if call.left != UNBOUNDED or call.lower_right or call.scale <= 0:
+        return None
+    return "plain" if call.right == UNBOUNDED else "causal" if call.right == 0 else None
+
+
+@once_per_signature
+def _plan(*facts: Any) -> routing.Route:
+    call = Attention(*facts[:_TENSOR_COUNT])
+    dim, value_dim, band, is_grouped, has_dropout = facts[_TENSOR_COUNT:]
+    checks.floating("query", call.query)
+    for name, tensor in (("key", call.key), ("value", call.value)):
+        checks.floating(name, tensor, call.query)
+        checks.same_dtype(name, tensor, call.query)
+    rival = None
+    if band and dim == value_dim and dim % _TORCHS_HEAD_ALIGNMENT == 0:
+        form = _torchs_form(call, band, is_grouped, has_dropout)
+        rival = form and attention_rival(dim, form)
+    obstacle = head_size_obstacle(dim, value_dim)
+    return routing.route("attention", *facts[:_TENSOR_COUNT], obstacle=obstacle, rival=rival)
+
+
+def _torchs_form(call: Attention, band: str, is_grouped: bool, has_dropout: bool) -> str | None:
+    """The call's form in the measured tables, if one fused kernel of torch's gives our result."""
+    is_masked = call.mask is not None or call.key_padding is not None
+    if call.seed is not None or call.cu_seqlens_q is not None:
+        return None
+    if call.mask is not None and call.mask.dtype != torch.bool:  # a large bias breaks torch's
+        return None
+    if call.query.is_cpu:
+        if has_dropout:
+            return None
+    elif is_grouped and (is_masked or call.query.dtype == torch.float32):
+        return None
+    if has_dropout:
+        return "padded dropout" if is_masked else "dropout"
+    if is_masked:
+        return "padded" if call.mask is None else "masked"
+    return band
+
+
+def attention_rival(dim: int, form: str) -> str:
+    return f"attention/head {64 if dim <= 64 else 128 if dim <= 128 else 256}/{form}"
+
+
+def _with_own_masks(call: Attention) -> Attention:
+    """Torch saves a bool mask as a new float one, so its callers may refill it before backward."""
+    if call.key_padding is not None:
+        call = call._replace(key_padding=layout.copy(call.key_padding))
+    if call.mask is not None and call.mask.dtype == torch.bool:
+        call = call._replace(mask=layout.copy(call.mask))
+    return call
 
 
 def on_torch(call: Attention) -> Tensor:
@@ -56,59 +132,55 @@ class _TwiceDifferentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, *fields: Any) -> Tensor:
-        ctx.options = fields[_TENSOR_FIELDS:]
-        ctx.save_for_backward(*fields[:_TENSOR_FIELDS])
+        save_call(ctx, Attention(*fields))
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor) -> Outputs:
-        unused = (None,) * len(Attention._fields)
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         if not torch.is_grad_enabled():
-            return grad_out, *unused
-        grads = _composed_gradients((*ctx.saved_tensors, *ctx.options), grad_out, None)
-        return None, *grads, *unused[len(grads) :]
+            return grad_out, *(None,) * len(Attention._fields)
+        (call,) = saved_call(ctx)
+        return None, *map(_composed_gradients(call, grad_out, None).get, Attention._fields)
 
 
-def _composed_gradients(fields: tuple[Any, ...], *grads: Tensor | None) -> Outputs:
+def _composed_gradients(call: Attention, *grads: Tensor | None) -> Gradients:
     return torch_gradients(
-        lambda *inputs: composed.attention(Attention._make((*inputs, *fields[4:]))),
-        fields[:4],
+        lambda **inputs: composed.attention(call._replace(**inputs)),
         grads,
+        **{name: getattr(call, name) for name in _DIFFERENTIABLE},
     )
 
 
-def _own_copy(mask: Tensor | None) -> Tensor | None:
-    """Torch saves a bool mask as a new float one, so its callers may refill it before backward."""
-    return layout.copy(mask) if mask is not None and mask.dtype == torch.bool else mask
+def _for_kernels(call: Attention) -> Attention:
+    """Tensors with heads need a dense last dimension, and the others must be contiguous."""
+    tensors: Any = call[:_TENSOR_COUNT]
+    for index, tensor in enumerate(tensors):
+        if tensor is not None and not tensor.is_contiguous():
+            dense = layout.unit_stride(tensor) if tensor.dim() == 4 else tensor.contiguous()
+            if dense is not tensor:
+                call = call._replace(**{Attention._fields[index]: dense})
+    return call
 
 
-def _for_kernels(fields: tuple[Any, ...]) -> Attention:
-    query, key, value, mask, key_padding, cu_seqlens_q, cu_seqlens_k = fields[:7]
-    return Attention(
-        layout.unit_stride(query),
-        layout.unit_stride(key),
-        layout.unit_stride(value),
-        None if mask is None else layout.unit_stride(mask),
-        layout.contiguous(key_padding),
-        layout.contiguous(cu_seqlens_q),
-        layout.contiguous(cu_seqlens_k),
-        *fields[7:],
-    )
-
-
-def _attention_forward(backend: str, training: bool, need_weights: bool, *fields: Any) -> Outputs:
-    query, key, value = fields[:3]
-    batch, heads, queries, _ = query.shape
-    out = layout.empty_heads(query, value.size(3))
-    weights = query.new_empty((batch, heads, queries, key.size(2))) if need_weights else None
-    shape = (batch, heads, ATTENTION_STATS, queries)
-    stats = query.new_empty(shape, dtype=torch.float32) if training else None
-    if backend and out.numel():
-        kernels(backend).attention_forward(out, stats, weights, _for_kernels(fields))
+def attention_forward(
+    backend: str, training: bool, need_weights: bool, call: Attention
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, the weights, and what the backward pass needs to know of each query."""
+    query, weights, stats = call.query, None, None
+    _, _, keys, value_dim = call.value.shape
+    out = layout.empty_heads(query, value_dim)
+    if need_weights or training:
+        batch, heads, queries, _ = query.shape
+        if need_weights:
+            weights = query.new_empty(batch, heads, queries, keys)
+        if training:
+            stats = query.new_empty(batch, heads, ATTENTION_STATS, queries, dtype=torch.float32)
+    if has_data(out):
+        kernels(backend).attention_forward(out, stats, weights, _for_kernels(call))
     return out, weights, stats
 
 
-def _attention_backward(
+def attention_backward(
     backend: str,
     grad_out: Tensor,
     grad_weights: Tensor | None,
@@ -116,50 +188,47 @@ def _attention_backward(
     weights: Tensor | None,
     stats: Tensor,
     wants_mask: bool,
-    *fields: Any,
-) -> Outputs:
-    grad_query, grad_key, grad_value = (layout.empty_heads(t, t.size(3)) for t in fields[:3])
-    grad_mask = out.new_zeros(fields[3].shape, dtype=torch.float32) if wants_mask else None
-    if backend and out.numel():
-        kernels(backend).attention_backward(
-            grad_query,
-            grad_key,
-            grad_value,
-            grad_mask,
-            layout.unit_stride(grad_out),
-            layout.contiguous(grad_weights),
-            layout.unit_stride(out),
-            stats.contiguous(),
-            layout.contiguous(weights),
-            _for_kernels(fields),
-        )
-    elif backend:
-        grad_key.zero_()
-        grad_value.zero_()
+    call: Attention,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    dim, grad_mask = call.query.shape[3], None
+    grad_query, grad_key = layout.empty_heads(call.query, dim), layout.empty_heads(call.key, dim)
+    grad_value = layout.empty_heads(call.value, call.value.shape[3])
+    if wants_mask and call.mask is not None:
+        grad_mask = out.new_zeros(call.mask.shape, dtype=torch.float32)
+    if not has_data(grad_query):
+        return grad_query, grad_key.zero_(), grad_value.zero_(), grad_mask
+    kernels(backend).attention_backward(
+        grad_query,
+        grad_key,
+        grad_value,
+        grad_mask,
+        layout.unit_stride(grad_out),
+        layout.contiguous(grad_weights),
+        layout.unit_stride(out),
+        stats.contiguous(),
+        layout.contiguous(weights),
+        _for_kernels(call),
+    )
     return grad_query, grad_key, grad_value, grad_mask
 
 
-def _save(ctx: Any, args: tuple[Any, ...], outputs: Any) -> None:
-    fields = args[1:]
-    ctx.options = fields[_TENSOR_FIELDS:]
-    ctx.mark_non_differentiable(outputs[2])
-    ctx.save_for_backward(*outputs, *fields[:_TENSOR_FIELDS])
+def _save(ctx: Any, args: Any, outputs: tuple[Tensor, Tensor | None, Tensor]) -> None:
+    out, weights, stats = outputs
+    ctx.mark_non_differentiable(stats)
+    save_call(ctx, args.call, out, weights, stats)
 
 
-def _gradients(ctx: Any, grad_out: Tensor | None, grad_weights: Tensor | None, _: None) -> Outputs:
-    out, weights, stats, *tensors = ctx.saved_tensors
-    fields = (*tensors, *ctx.options)
+def _gradients(
+    ctx: Any, wanted: Any, grad_out: Tensor | None, grad_weights: Tensor | None, _: None
+) -> Gradients:
+    call, out, weights, stats = saved_call(ctx)
     if backward_needs_torch(grad_out, grad_weights):
-        grads = _composed_gradients(fields, grad_out, grad_weights)
-    else:
-        grad_out = torch.zeros_like(out) if grad_out is None else grad_out
-        weights = None if grad_weights is None else weights
-        wants_mask = wanted(ctx)[4]
-        grads = _backward(
-            ctx.backend, grad_out, grad_weights, out, weights, stats, wants_mask, *fields
-        )
-    return (None, *grads)
+        return _composed_gradients(call, grad_out, grad_weights)
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    weights = None if grad_weights is None else weights
+    grads = _backward(ctx.backend, grad_out, grad_weights, out, weights, stats, wanted.mask, call)
+    return dict(zip(_DIFFERENTIABLE, grads, strict=True))
 
 
-_forward = differentiable_operator(_attention_forward, _save, _gradients, Attention)
-_backward = operator(_attention_backward, Attention)
+_forward = differentiable_operator(attention_forward, _save, _gradients)
+_backward = operator(attention_backward)

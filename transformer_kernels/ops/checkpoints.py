@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
+from ..backends import torch_internals
+
 
 class Checkpoint(NamedTuple):
     owner: Any
@@ -25,15 +27,16 @@ def current() -> Checkpoint | None:
     """The innermost checkpoint that is running or being recomputed, reentrant or not."""
     if torch.compiler.is_compiling():
         return None
-    in_a_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    in_a_function = not (
+        torch_internals.is_forward_grad_enabled() or torch.is_inference_mode_enabled()
+    )
     if in_a_function and (ctx := _context_of(CheckpointFunction.forward)):
         return Checkpoint(ctx, "run_function")
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks = torch_internals.saved_tensor_hooks()
     if hooks and getattr(hooks[1], "__module__", None) == CheckpointFunction.__module__:
         frame = inspect.getclosurevars(hooks[1]).nonlocals.get("frame")
         return Checkpoint(frame, "recompute_fn") if frame else Checkpoint(hooks[1], None)
-    in_backward = torch._C._current_graph_task_id() != -1
-    if in_backward and (ctx := _context_of(CheckpointFunction.backward)):
+    if torch_internals.is_in_backward() and (ctx := _context_of(CheckpointFunction.backward)):
         return Checkpoint(ctx, None)
     return None
 

@@ -23,6 +23,12 @@ def floating(name: str, value: Tensor, like: Tensor | None = None) -> None:
         raise ArgumentError(f"{name} must be floating point, not {value.dtype}")
 
 
+def optional_floating(like: Tensor, **values: Tensor | None) -> None:
+    for name, value in values.items():
+        if value is not None:
+            floating(name, value, like)
+
+
 def same_dtype(name: str, value: Tensor, like: Tensor) -> None:
     if value.dtype != like.dtype:
         raise ArgumentError(f"{name} has dtype {value.dtype}, but must have {like.dtype}")
@@ -30,9 +36,11 @@ def same_dtype(name: str, value: Tensor, like: Tensor) -> None:
 
 def shape(name: str, value: Tensor, expected: Sequence[int]) -> None:
     if value.shape != expected:
-        raise ArgumentError(
-            f"{name} has shape {tuple(value.shape)}, but must have {tuple(expected)}"
-        )
+        raise wrong_shape(name, value, expected)
+
+
+def wrong_shape(name: str, value: Tensor, expected: Sequence[int]) -> ArgumentError:
+    return ArgumentError(f"{name} has shape {tuple(value.shape)}, but must have {tuple(expected)}")
 
 
 def dimensions(name: str, value: Tensor, *meanings: str) -> None:
@@ -43,7 +51,9 @@ def dimensions(name: str, value: Tensor, *meanings: str) -> None:
 
 
 def number(name: str, value: float) -> float:
-    if type(value) is not float and not isinstance(value, (Real, Tensor, torch.SymFloat)):
+    if type(value) is float:
+        return value
+    if not isinstance(value, (Real, Tensor, torch.SymFloat)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if isinstance(value, Tensor) and (value.requires_grad or value.numel() != 1):
         raise TypeError(f"{name} must be one number that needs no gradient")
@@ -61,7 +71,8 @@ def integer(name: str, value: int) -> int:
 
 
 def probability(name: str, value: float) -> float:
-    value = number(name, value)
+    if type(value) is not float:
+        value = number(name, value)
     if not 0.0 <= value <= 1.0:
         raise ArgumentError(f"{name} must be between 0 and 1, not {value}")
     return value
@@ -77,24 +88,34 @@ def indices(name: str, value: Tensor, like: Tensor) -> Tensor:
     return value
 
 
-def mask(name: str, value: Tensor, scores: Sequence[int], like: Tensor) -> Tensor:
-    """A bool or float mask, viewed with as many dimensions as `scores` and the same last size."""
+def mask_values(name: str, value: Tensor, like: Tensor) -> Tensor:
+    """A bool or float mask, no wider than the scores of `like` are."""
     tensor(name, value, like)
     if value.dtype != torch.bool and not value.dtype.is_floating_point:
         raise ArgumentError(f"{name} must be bool or floating point, not {value.dtype}")
-    missing = len(scores) - value.dim()
+    return value.float() if value.dtype == torch.float64 and like.dtype != torch.float64 else value
+
+
+def mask(name: str, value: Tensor, scores: Sequence[int], like: Tensor) -> Tensor:
+    """A bool or float mask, viewed with as many dimensions as `scores` and the same last size."""
+    value = mask_values(name, value, like)
+    sizes = broadcasts(name, value, scores)
+    if len(sizes) != value.dim() or sizes[-1] != scores[-1]:
+        return value.expand(*sizes[:-1], scores[-1])
+    return value
+
+
+def broadcasts(name: str, value: Tensor, target: Sequence[int]) -> tuple[int, ...]:
+    """The shape of `value`, with as many dimensions as the `target` that it broadcasts to."""
+    missing = len(target) - value.dim()
     sizes = (1,) * missing + tuple(value.shape)
-    pairs = zip(sizes, scores, strict=False)
+    pairs = zip(sizes, target, strict=False)
     # Dynamo's `in` does not match a fixed size with a symbolic one.
     if missing < 0 or any(size != 1 and size != full for size, full in pairs):
         raise ArgumentError(
-            f"{name} has shape {tuple(value.shape)}, which does not broadcast to {tuple(scores)}"
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast to {tuple(target)}"
         )
-    if value.dtype == torch.float64 and like.dtype != torch.float64:
-        value = value.float()
-    if missing or sizes[-1] != scores[-1]:
-        return value.expand(*sizes[:-1], scores[-1])
-    return value
+    return sizes
 
 
 def head_groups(name: str, query_heads: int, heads: int) -> None:

@@ -9,16 +9,18 @@ from torch import Tensor
 
 from ..backends import kernels
 from ..backends import torch as composed
+from ..backends.torch_internals import legacy_reduction
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
 from .registration import (
-    Outputs,
+    Gradients,
     backward_needs_torch,
     differentiable_operator,
-    needs_grad,
+    has_data,
     operator,
     torch_gradients,
 )
+from .signature import once_per_signature
 
 
 def cross_entropy(
@@ -32,48 +34,56 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """As `torch.nn.functional.cross_entropy`. Class probabilities as `target` run on torch."""
-    label_smoothing = checks.probability("label_smoothing", label_smoothing)
-    if isinstance(target, Tensor) and target.dtype == torch.uint8:
-        target = target.long()  # in a comparison with uint8, an ignore_index of -100 is 156
-    args = (weight, size_average, ignore_index, reduce, reduction, label_smoothing)
-    if routing.is_small(input) and input.dim() == 2:
-        try:
-            return F.cross_entropy(
-                composed.shield_ignored(input, target, ignore_index), target, *args
-            )
-        except (RuntimeError, TypeError, ValueError, AttributeError):
-            pass  # the checks below name the argument
-    checks.floating("input", input)
-    checks.tensor("target", target, input)
+    route, dtype = _plan((input, target, weight))
     if size_average is not None or reduce is not None:
-        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
-    if input.dim() == 0:
+        reduction = legacy_reduction(size_average, reduce)
+    sizes = input.shape
+    if not sizes:
         raise ArgumentError("input must have a dimension of classes")
-    class_dim = min(1, input.dim() - 1)
-    classes = input.size(class_dim)
-    options = checked_options(input, classes, weight, reduction, label_smoothing, ignore_index)
-    obstacle = loss_obstacle(target, weight, classes)
-    backend = routing.choose("cross_entropy", input, weight, obstacle=obstacle)
-    if target.is_floating_point() and target.shape == input.shape:
+    class_dim = min(1, len(sizes) - 1)
+    classes = sizes[class_dim]
+    class_weight, label_smoothing, ignore_index = options = checked_options(
+        input, classes, weight, reduction, label_smoothing, ignore_index
+    )
+    backend = route.at(input.numel()) if classes else without_classes("cross_entropy", input)
+    if target.is_floating_point() and target.shape == sizes:
         return F.cross_entropy(
             input, target, weight, None, ignore_index, None, reduction, label_smoothing
         )
-    logits = input if input.dim() == 2 else input.movedim(class_dim, -1)
-    shape = logits.shape[:-1]
+    logits = input if len(sizes) == 2 else input.movedim(class_dim, -1)
+    shape = (sizes[0],) if len(sizes) == 2 else logits.shape[:-1]
     target = checked_target(target, shape)
-    if logits.dim() != 2:
+    if len(sizes) != 2:
         logits = logits.reshape(math.prod(shape), classes)
+    elif backend != route.backend and (weight is None or weight.dtype == input.dtype):
+        logits = composed.shield_ignored(input, target, ignore_index)  # torch's own loss is faster
+        return F.cross_entropy(
+            logits, target, weight, None, ignore_index, None, reduction, label_smoothing
+        )
     if backend == "torch":
         losses = composed.cross_entropy(logits, target, *options)
     else:
-        (losses,) = _forward(backend, needs_grad(logits), logits, target, *options)
+        losses = _forward(backend, route.training, logits, target, *options)
     if reduction == "none":
         loss = losses.view(shape)
     else:
         loss = losses.sum()
         if reduction == "mean":
-            loss = mean_loss(loss, target, options[0], ignore_index)
-    return loss.to(autocast.result_dtype("nll_loss", input, input.dtype))
+            loss = mean_loss(loss, target, class_weight, ignore_index)
+    return loss.to(dtype)
+
+
+@once_per_signature
+def _plan(
+    input: Tensor, target: Tensor, weight: Tensor | None
+) -> tuple[routing.Route, torch.dtype]:
+    """The route, and the result's dtype."""
+    checks.floating("input", input)
+    checks.tensor("target", target, input)
+    checks.optional_floating(input, weight=weight)
+    obstacle = loss_obstacle(target, weight)
+    route = routing.route("cross_entropy", input, obstacle=obstacle, rival="cross_entropy")
+    return route, autocast.result_dtype("nll_loss", input, input.dtype)
 
 
 def checked_options(
@@ -88,30 +98,34 @@ def checked_options(
     if reduction not in ("none", "mean", "sum"):
         raise ArgumentError(f"reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
     if weight is not None:
-        checks.floating("weight", weight, input)
         checks.shape("weight", weight, (classes,))
         weight = weight.to(torch.promote_types(input.dtype, torch.float32)).contiguous()
     smoothing = checks.probability("label_smoothing", label_smoothing)
     return weight, smoothing, checks.integer("ignore_index", ignore_index)
 
 
-def checked_target(target: Tensor, shape: torch.Size) -> Tensor:
+def checked_target(target: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Class indices as a flat int64 tensor."""
     if target.dtype not in (torch.int64, torch.uint8):
         raise ArgumentError(f"target must hold int64 class indices, not {target.dtype}")
     if shape or target.shape != (1,):  # torch takes either form for a single sample
         checks.shape("target", target, shape)
-    return target.reshape(-1).long()
+    # In a comparison with uint8, an ignore_index of -100 is 156.
+    return (target if target.dim() == 1 else target.reshape(-1)).long()
 
 
-def loss_obstacle(target: Tensor, weight: Tensor | None, classes: int) -> str | None:
+def loss_obstacle(target: Tensor, weight: Tensor | None) -> str | None:
     if target.is_floating_point():
         return "the kernels take class indices, not probabilities"
-    if needs_grad(weight):
+    if routing.needs_grad(weight):
         return "the kernels give no gradient to the class weights"
-    if classes == 0:
-        return "there are no classes"
-    return routing.tensor_obstacle(target) if target.dtype == torch.int64 else None
+    # The kernels get copies of a uint8 target and of float64 class weights.
+    weight = None if weight is None or weight.dtype == torch.float64 else weight
+    return routing.tensor_obstacle(target if target.dtype == torch.int64 else None, weight)
+
+
+def without_classes(op: str, input: Tensor) -> str:
+    return routing.choose(op, input, obstacle="there are no classes")
 
 
 def mean_loss(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -123,7 +137,7 @@ def mean_loss(total: Tensor, target: Tensor, weight: Tensor | None, ignore_index
     return torch.where(mass == 0, 0.0, total) / mass
 
 
-def _cross_entropy_forward(
+def cross_entropy_forward(
     backend: str,
     training: bool,
     logits: Tensor,
@@ -131,15 +145,15 @@ def _cross_entropy_forward(
     weight: Tensor | None,
     label_smoothing: float,
     ignore_index: int,
-) -> Outputs:
+) -> Tensor:
     losses = layout.empty(target, torch.float32)
-    if backend and losses.numel():
+    if has_data(losses):
         inputs = (logits.contiguous(), target.contiguous(), weight)
         kernels(backend).cross_entropy(losses, None, *inputs, None, label_smoothing, ignore_index)
-    return (losses,)
+    return losses
 
 
-def _cross_entropy_backward(
+def cross_entropy_backward(
     backend: str,
     grad_losses: Tensor,
     logits: Tensor,
@@ -147,30 +161,31 @@ def _cross_entropy_backward(
     weight: Tensor | None,
     label_smoothing: float,
     ignore_index: int,
-) -> Outputs:
+) -> Tensor:
     grad_logits = layout.empty(logits)
-    if backend and target.numel():
+    if has_data(grad_logits):
         inputs = (logits.contiguous(), target.contiguous(), weight, grad_losses.contiguous())
         kernels(backend).cross_entropy(
             layout.empty(grad_losses), grad_logits, *inputs, label_smoothing, ignore_index
         )
-    return (grad_logits,)
+    return grad_logits
 
 
-def _save(ctx: Any, args: tuple[Any, ...], outputs: Outputs) -> None:
-    ctx.options = args[3:]
-    ctx.save_for_backward(*args[:3])
+def _save(ctx: Any, args: Any, losses: Tensor) -> None:
+    ctx.options = args.label_smoothing, args.ignore_index
+    ctx.save_for_backward(args.logits, args.target, args.weight)
 
 
-def _gradients(ctx: Any, grad_losses: Tensor) -> Outputs:
-    logits, *rest = ctx.saved_tensors
-    rest += ctx.options
+def _gradients(ctx: Any, wanted: Any, grad_losses: Tensor) -> Gradients:
+    logits, target, weight = ctx.saved_tensors
     if backward_needs_torch(grad_losses):
         return torch_gradients(
-            lambda x: (composed.cross_entropy(x, *rest),), (logits,), (grad_losses,)
+            lambda logits: (composed.cross_entropy(logits, target, weight, *ctx.options),),
+            (grad_losses,),
+            logits=logits,
         )
-    return _backward(ctx.backend, grad_losses, logits, *rest)
+    return {"logits": _backward(ctx.backend, grad_losses, logits, target, weight, *ctx.options)}
 
 
-_forward = differentiable_operator(_cross_entropy_forward, _save, _gradients)
-_backward = operator(_cross_entropy_backward)
+_forward = differentiable_operator(cross_entropy_forward, _save, _gradients)
+_backward = operator(cross_entropy_backward)

@@ -1,7 +1,6 @@
 """Attention of one new token against a key-value cache."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,11 @@ from ..backends.interface import Decode
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
 from .attention_operator import head_size_obstacle
-from .registration import Outputs, needs_grad, operator
+from .registration import has_data, operator
+from .signature import once_per_signature
+
+# On a GPU, the CUDA kernel serves these counts of query heads to a key head, and Triton the rest.
+_CUDA_GROUPS = (1, 2, 4)
 
 
 def decode_attention(
@@ -34,12 +37,11 @@ def decode_attention(
     (batch, capacity), so that beams share their history without a copy. Two sequences must not
     write to the same place. Returns (batch, heads, value_dim).
     """
-    checks.floating("query", query)
+    for name, tensor in (("query", query), ("key_cache", key_cache), ("value_cache", value_cache)):
+        checks.tensor(name, tensor)
     checks.dimensions("query", query, "batch", "heads", "dim")
     batch, heads, dim = query.shape
     for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-        checks.tensor(name, cache, query)
-        checks.same_dtype(name, cache, query)
         checks.dimensions(name, cache, "rows", "kv_heads", "capacity", "dim")
         if cache.stride(3) != 1 and cache.size(3) > 1:
             raise ArgumentError(f"{name}'s last dimension must have stride 1")
@@ -50,9 +52,6 @@ def decode_attention(
     checks.head_groups("key_cache", heads, kv_heads)
     lengths = checks.indices("lengths", lengths, query)
     checks.shape("lengths", lengths, (batch,))
-    if key is not None or value is not None:
-        _check_appended("key", key, query, (batch, kv_heads, dim))
-        _check_appended("value", value, query, (batch, kv_heads, value_dim))
     if cache_index is not None:
         cache_index = checks.indices("cache_index", cache_index, query)
         if cache_index.shape == (batch,):
@@ -61,38 +60,62 @@ def decode_attention(
     if rows < (batch if cache_index is None else min(batch, 1)):
         raise ArgumentError(f"key_cache has {rows} rows for a batch of {batch}")
     scale = 1 / math.sqrt(dim or 1) if scale is None else checks.number("scale", scale)
-    call = Decode(query, key_cache, value_cache, lengths, key, value, cache_index, scale)
-
-    obstacle = head_size_obstacle(key_cache, value_cache)
-    if needs_grad(query, key_cache, value_cache, key, value):
-        obstacle = "the decode kernels have no backward pass"
-    backend = routing.choose("decode_attention", *call[:-1], obstacle=obstacle)
+    tensors = (query, key_cache, value_cache, lengths, key, value, cache_index)
+    backend = _plan(tensors, dim, value_dim, heads // (kv_heads or 1))
+    if key is not None and value is not None:
+        checks.shape("key", key, (batch, kv_heads, dim))
+        checks.shape("value", value, (batch, kv_heads, value_dim))
+    call = Decode(*tensors, scale)
     if backend == "torch":
         with autocast.disabled(query):
             return torch_fused.decode_attention(call)
-    (out,) = _forward(backend, *call)
+    out = _forward(backend, call)
     if key is not None and not torch.compiler.is_compiling():
         # A graph that saved a cache must learn of the write, as it would of torch's own.
         torch.autograd.graph.increment_version((key_cache, value_cache))
     return out
 
 
-def _check_appended(name: str, token: Any, query: Tensor, shape: tuple[int, ...]) -> None:
-    checks.tensor(name, token, query)
-    checks.same_dtype(name, token, query)
-    checks.shape(name, token, shape)
+@once_per_signature
+def _plan(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    lengths: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache_index: Tensor | None,
+    dim: int,
+    value_dim: int,
+    group: int,
+) -> str:
+    checks.floating("query", query)
+    floats = {"key_cache": key_cache, "value_cache": value_cache}
+    if key is not None or value is not None:
+        floats |= {"key": key, "value": value}
+    for name, tensor in floats.items():
+        checks.tensor(name, tensor, query)
+        checks.same_dtype(name, tensor, query)
+    obstacle = head_size_obstacle(dim, value_dim)
+    if routing.needs_grad(query, *floats.values()):
+        obstacle = "the decode kernels have no backward pass"
+    prefers = "triton" if query.is_cuda and all(group != n for n in _CUDA_GROUPS) else None
+    tensors = (query, *floats.values(), lengths, cache_index)
+    return routing.route("decode_attention", *tensors, obstacle=obstacle, prefers=prefers).backend
 
 
-def _decode_attention(backend: str, *fields: Any) -> Outputs:
-    query, key_cache, value_cache, lengths, key, value, cache_index, scale = fields
-    out = query.new_empty((*query.shape[:2], value_cache.size(3)))
-    if backend and out.numel():
-        if key is not None:
-            key, value = layout.unit_stride(key), layout.unit_stride(value)
-        query, lengths = layout.unit_stride(query), lengths.contiguous()
-        call = Decode(query, key_cache, value_cache, lengths, key, value, cache_index, scale)
+def decode_attention_forward(backend: str, call: Decode) -> Tensor:
+    batch, heads, _ = call.query.shape
+    out = call.query.new_empty(batch, heads, call.value_cache.shape[3])
+    if has_data(out):
+        call = call._replace(
+            query=layout.unit_stride(call.query), lengths=call.lengths.contiguous()
+        )
+        if call.key is not None and call.value is not None:
+            key, value = layout.unit_stride(call.key), layout.unit_stride(call.value)
+            call = call._replace(key=key, value=value)
         kernels(backend).decode_attention(out, call)
-    return (out,)
+    return out
 
 
-_forward = operator(_decode_attention, Decode, mutates=("key_cache", "value_cache"))
+_forward = operator(decode_attention_forward, mutates=("key_cache", "value_cache"))

@@ -13,15 +13,15 @@ from ..backends import torch as composed
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
 from .registration import (
-    Outputs,
+    Gradients,
     backward_needs_torch,
     differentiable_operator,
-    needs_grad,
+    has_data,
     operator,
     torch_gradients,
-    wanted,
 )
 from .seed import draw_seed
+from .signature import once_per_signature
 
 
 def layer_norm(
@@ -32,14 +32,6 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
-    if routing.is_small(input):
-        try:
-            return torch.layer_norm(input, normalized_shape, weight, bias, eps)  # type: ignore[arg-type]
-        except (RuntimeError, TypeError):
-            pass  # the checks below name the argument, and allow more mixtures of dtypes
-    if routing.is_nested("layer_norm", input):
-        return F.layer_norm(input, _as_tuple(normalized_shape), weight, bias, eps)
-    checks.floating("input", input)
     return _normalize(input, normalized_shape, weight, bias, eps, rms=False)
 
 
@@ -50,11 +42,6 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """As `torch.nn.functional.rms_norm`."""
-    if routing.is_nested("rms_norm", input):
-        return F.rms_norm(input, _as_tuple(normalized_shape), weight, eps)
-    checks.floating("input", input)
-    if eps is None:
-        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
     return _normalize(input, normalized_shape, weight, None, eps, rms=True)
 
 
@@ -98,36 +85,28 @@ def add_layer_norm(
 
     With `return_sum`, returns `(normalised, sum)`: a pre-norm block's next residual.
     """
-    checks.floating("input", input)
-    checks.floating("residual", residual, input)
-    if routing.is_nested("layer_norm", input):
+    eps, dropout_p = checks.number("eps", eps), checks.probability("dropout_p", dropout_p)
+    if residual is None:
+        raise TypeError("residual must be a tensor, not None")
+    route, dtype = _plan((input, residual, weight, bias), False, dropout_p != 0.0)
+    if input.is_nested:
         total = F.dropout(input, dropout_p) + residual
         out = F.layer_norm(total, (total.size(-1),), weight, bias, eps)
         return (out, total) if return_sum else out
-    checks.shape("residual", residual, input.shape)
-    if input.dim() == 0:
+    shape = input.shape
+    checks.shape("residual", residual, shape)
+    if not shape:
         raise ArgumentError("input must have at least one dimension")
-    _check_parameters(input, input.shape[-1:], weight, bias)
-    eps, dropout_p = checks.number("eps", eps), checks.probability("dropout_p", dropout_p)
-    if dropout_p == 0.0 and routing.is_small(input):
-        total = input + residual
-        out = layer_norm(total, input.shape[-1:], weight, bias, eps)
+    _check_parameters((shape[-1],), weight, bias)
+    backend, seed = route.at(input.numel()), draw_seed(dropout_p, input)
+    if backend == "torch":
+        total = composed.dropout(input, seed, dropout_p) + residual
+        out = composed.layer_norm(total, weight, bias, eps, False, dtype)
     else:
-        out, total = _run(input, residual, weight, bias, dropout_p, eps, False, bool(return_sum))
+        tensors = (input, residual, weight, bias, seed)
+        options = (dropout_p, eps, False, bool(return_sum), dtype)
+        out, total, _ = _forward(backend, route.training, *tensors, *options)  # type: ignore[assignment]
     return (out, total) if return_sum else out
-
-
-def _check_parameters(
-    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None
-) -> None:
-    for name, parameter in (("weight", weight), ("bias", bias)):
-        if parameter is not None:
-            checks.floating(name, parameter, input)
-            checks.shape(name, parameter, shape)
-
-
-def _as_tuple(shape: Any) -> tuple[Any, ...]:
-    return tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
 
 
 def _normalize(
@@ -135,55 +114,62 @@ def _normalize(
     normalized_shape: Sequence[int] | int,
     weight: Tensor | None,
     bias: Tensor | None,
-    eps: float,
+    eps: float | None,
     rms: bool,
 ) -> Tensor:
-    shape = _as_tuple(normalized_shape)
-    if not shape or input.shape[-len(shape) :] != shape:
+    route, dtype = _plan((input, None, weight, bias), rms, False)
+    if eps is None and rms:
+        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
+    eps = checks.number("eps", eps)  # type: ignore[arg-type]
+    shape: Any = normalized_shape
+    if not isinstance(shape, tuple):
+        shape = tuple(shape) if isinstance(shape, list) else (shape,)
+    if input.is_nested:
+        if rms:
+            return F.rms_norm(input, shape, weight, eps)
+        return F.layer_norm(input, shape, weight, bias, eps)
+    sizes, count = input.shape, len(shape)
+    if not (sizes and (sizes[-1] == shape[0] if count == 1 else count and sizes[-count:] == shape)):
         raise ArgumentError(
-            f"normalized_shape {shape} is not the end of input's shape {tuple(input.shape)}"
+            f"normalized_shape {tuple(shape)} is not the end of input's shape {tuple(sizes)}"
         )
-    _check_parameters(input, shape, weight, bias)
-    eps = checks.number("eps", eps)
-    if len(shape) == 1:
-        return _run(input, None, weight, bias, 0.0, eps, rms, False)[0]
-    weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
-    out, _ = _run(input.flatten(-len(shape)), None, weight, bias, 0.0, eps, rms, False)
-    return out.view(input.shape)
+    _check_parameters(shape, weight, bias)
+    if count > 1:
+        input = input.flatten(-count)
+        weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
+    backend = route.at(input.numel())
+    if backend == "torch":
+        out = composed.layer_norm(input, weight, bias, eps, rms, dtype)
+    else:
+        out, _, _ = _forward(
+            backend, route.training, input, None, weight, bias, None, 0.0, eps, rms, False, dtype
+        )
+    return out.view(sizes) if count > 1 else out
 
 
-def _run(
+@once_per_signature
+def _plan(
     input: Tensor,
     residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    dropout_p: float,
-    eps: float,
     rms: bool,
-    return_sum: bool,
-) -> tuple[Tensor, Tensor]:
+    has_dropout: bool,
+) -> tuple[routing.Route, torch.dtype]:
+    """The route, and the result's dtype."""
+    checks.floating("input", input)
+    checks.optional_floating(input, residual=residual, weight=weight, bias=bias)
     op = "rms_norm" if rms else "layer_norm"
+    rival = None if has_dropout else op if residual is None else f"add_{op}"
     dtype = autocast.result_dtype(op, input, _sum_dtype(input, residual))
-    backend = routing.choose(op, input, residual, weight, bias)
-    seed = draw_seed(dropout_p, input)
-    if backend == "torch":
-        total = input if residual is None else composed.dropout(input, seed, dropout_p) + residual
-        return composed.layer_norm(total, weight, bias, eps, rms, dtype), total
-    training = needs_grad(input, residual, weight, bias)
-    return _forward(
-        backend,
-        training,
-        input,
-        residual,
-        weight,
-        bias,
-        seed,
-        dropout_p,
-        eps,
-        rms,
-        return_sum,
-        dtype,
-    )[:2]
+    return routing.route(op, input, residual, weight, bias, rival=rival), dtype
+
+
+def _check_parameters(shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:
+    if weight is not None and weight.shape != shape:
+        raise checks.wrong_shape("weight", weight, shape)
+    if bias is not None and bias.shape != shape:
+        raise checks.wrong_shape("bias", bias, shape)
 
 
 def _sum_dtype(input: Tensor, residual: Tensor | None) -> torch.dtype:
@@ -192,7 +178,7 @@ def _sum_dtype(input: Tensor, residual: Tensor | None) -> torch.dtype:
     return torch.promote_types(input.dtype, residual.dtype)
 
 
-def _layer_norm_forward(
+def layer_norm_forward(
     backend: str,
     training: bool,
     input: Tensor,
@@ -205,21 +191,22 @@ def _layer_norm_forward(
     rms: bool,
     return_sum: bool,
     dtype: torch.dtype,
-) -> Outputs:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The output, the sum that was normalised, and each row's statistics."""
     out, total, stats = layout.empty(input, dtype), None, None
     if residual is not None and (training or return_sum):
         total = layout.empty(input, _sum_dtype(input, residual))
     if training:
-        stats = input.new_empty((math.prod(input.shape[:-1]), 2), dtype=torch.float32)
-    if backend and out.numel():
+        stats = input.new_empty(math.prod(input.shape[:-1]), 2, dtype=torch.float32)
+    if has_data(out):
         kernels(backend).layer_norm_forward(
             out,
             total,
             stats,
             input.contiguous(),
-            layout.contiguous(residual),
-            layout.contiguous(weight),
-            layout.contiguous(bias),
+            None if residual is None else residual.contiguous(),
+            None if weight is None else weight.contiguous(),
+            None if bias is None else bias.contiguous(),
             seed,
             dropout_p,
             eps,
@@ -228,7 +215,7 @@ def _layer_norm_forward(
     return out, total, stats
 
 
-def _layer_norm_backward(
+def layer_norm_backward(
     backend: str,
     grad_out: Tensor,
     grad_total: Tensor | None,
@@ -242,14 +229,15 @@ def _layer_norm_backward(
     residual_dtype: torch.dtype | None,
     weight_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
-) -> Outputs:
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """A gradient is computed if its dtype is given."""
-    grad_input = layout.empty(total, input_dtype)
+    grad_input, width = layout.empty(total, input_dtype), total.shape[-1]
     grad_residual = layout.empty(total, residual_dtype) if residual_dtype else None
-    new = total.new_empty if total.numel() else total.new_zeros
-    grad_weight = new(total.shape[-1:], dtype=weight_dtype) if weight_dtype else None
-    grad_bias = new(total.shape[-1:], dtype=bias_dtype) if bias_dtype else None
-    if backend and total.numel():
+    runs = has_data(grad_input)
+    new = total.new_empty if runs else total.new_zeros
+    grad_weight = new(width, dtype=weight_dtype) if weight_dtype else None
+    grad_bias = new(width, dtype=bias_dtype) if bias_dtype else None
+    if runs:
         kernels(backend).layer_norm_backward(
             grad_input,
             grad_residual,
@@ -267,36 +255,58 @@ def _layer_norm_backward(
     return grad_input, grad_residual, grad_weight, grad_bias
 
 
-def _save(ctx: Any, args: tuple[Any, ...], outputs: Any) -> None:
-    input, _, weight, bias, seed, ctx.dropout_p, ctx.eps, ctx.rms, _, ctx.dtype = args
+def _save(ctx: Any, args: Any, outputs: tuple[Tensor, Tensor | None, Tensor]) -> None:
     _, total, stats = outputs
-    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in args[:4]]
+    ctx.options = args.dropout_p, args.eps, args.rms, args.dtype
+    ctx.dtypes = args.input.dtype, None if args.residual is None else args.residual.dtype
     ctx.mark_non_differentiable(stats)
-    ctx.save_for_backward(input if total is None else total, stats, weight, bias, seed)
+    total = args.input if total is None else total
+    ctx.save_for_backward(total, stats, args.weight, args.bias, args.seed)
 
 
-def _gradients(ctx: Any, grad_out: Tensor | None, grad_total: Tensor | None, _: None) -> Outputs:
+def _gradients(
+    ctx: Any, wanted: Any, grad_out: Tensor | None, grad_total: Tensor | None, _: None
+) -> Gradients:
     total, stats, weight, bias, seed = ctx.saved_tensors
-    wants = wanted(ctx)
+    (dropout_p, eps, rms, dtype), (input_dtype, residual_dtype) = ctx.options, ctx.dtypes
     if grad_out is None:
-        grad_out = torch.zeros_like(total, dtype=ctx.dtype)
+        grad_out = torch.zeros_like(total, dtype=dtype)
     if backward_needs_torch(grad_out, grad_total):
-        grad_sum, grad_weight, grad_bias = torch_gradients(
-            lambda x, w, b: (composed.layer_norm(x, w, b, ctx.eps, ctx.rms, ctx.dtype), x),
-            (total, weight, bias),
-            (grad_out, grad_total),
+
+        def normalize(total: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+            return composed.layer_norm(total, weight, bias, eps, rms, dtype), total
+
+        grads = torch_gradients(
+            normalize, (grad_out, grad_total), total=total, weight=weight, bias=bias
         )
-        grad_input = None if grad_sum is None else composed.dropout(grad_sum, seed, ctx.dropout_p)
-        return grad_input, grad_sum if wants[1] else None, grad_weight, grad_bias
-    input_dtype, *dtypes = ctx.dtypes
-    dtypes = [dtype if want else None for dtype, want in zip(dtypes, wants[1:4], strict=True)]
-    shares_gradient = seed is None and dtypes[0] == input_dtype
-    if shares_gradient:
-        dtypes[0] = None
-    saved = (total, stats, weight, seed, ctx.dropout_p, ctx.rms)
-    grads = _backward(ctx.backend, grad_out, grad_total, *saved, input_dtype, *dtypes)
-    return (grads[0], grads[0], *grads[2:]) if shares_gradient else grads
+        if (grad_sum := grads.pop("total", None)) is not None:
+            grads["input"] = composed.dropout(grad_sum, seed, dropout_p)
+            grads["residual"] = grad_sum if wanted.residual else None
+        return grads
+    shares_gradient = wanted.residual and seed is None and residual_dtype == input_dtype
+    grad_input, grad_residual, grad_weight, grad_bias = _backward(
+        ctx.backend,
+        grad_out,
+        grad_total,
+        total,
+        stats,
+        weight,
+        seed,
+        dropout_p,
+        rms,
+        input_dtype,
+        residual_dtype if wanted.residual and not shares_gradient else None,
+        weight.dtype if wanted.weight else None,
+        bias.dtype if wanted.bias else None,
+    )
+    grad_residual = grad_input if shares_gradient else grad_residual
+    return {
+        "input": grad_input,
+        "residual": grad_residual,
+        "weight": grad_weight,
+        "bias": grad_bias,
+    }
 
 
-_forward = differentiable_operator(_layer_norm_forward, _save, _gradients)
-_backward = operator(_layer_norm_backward)
+_forward = differentiable_operator(layer_norm_forward, _save, _gradients)
+_backward = operator(layer_norm_backward)

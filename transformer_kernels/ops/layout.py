@@ -10,7 +10,7 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 def unit_stride(tensor: Tensor) -> Tensor:
     """`tensor` with a dense last dimension. If that takes a copy, expanded dimensions stay so."""
-    return tensor if tensor.stride(-1) == 1 else copy(tensor)
+    return tensor if tensor.stride()[-1] == 1 else copy(tensor)
 
 
 def copy(tensor: Tensor) -> Tensor:
@@ -23,6 +23,8 @@ def copy(tensor: Tensor) -> Tensor:
 
 def empty(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous tensor of the same shape."""
+    if (dtype is None or dtype == like.dtype) and type(like) is Tensor and like.is_contiguous():
+        return torch.empty_like(like)  # keywords cost a quarter of the call
     return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
@@ -31,7 +33,7 @@ def empty_heads(like: Tensor, dim: int) -> Tensor:
     batch, heads, length, _ = like.shape
     by_batch, by_head, by_token, _ = like.stride()
     if by_head >= by_token:
-        return like.new_empty((batch, heads, length, dim))
+        return like.new_empty(batch, heads, length, dim)
     if 0 < by_batch < by_token:
         strides = (heads * dim, dim, batch * heads * dim, 1)
     else:

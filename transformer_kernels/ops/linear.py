@@ -1,9 +1,10 @@
 """A matrix product followed by one pass for its bias, activation and dropout."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends import kernels, products
@@ -12,17 +13,17 @@ from ..backends.products import as_matrix
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
 from .registration import (
-    Outputs,
+    Gradients,
     backward_needs_torch,
     differentiable_operator,
-    needs_grad,
+    has_data,
     operator,
     torch_gradients,
-    wanted,
 )
 from .seed import draw_seed
+from .signature import once_per_signature
 
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh")
+ACTIVATIONS = (None, *(name for name in composed.ACTIVATIONS if name != "identity"))
 
 
 def linear(
@@ -37,79 +38,108 @@ def linear(
 
     `activation` is None, "relu", "gelu" (the exact one, with erf) or "gelu_tanh".
     """
+    dropout_p = checks.probability("dropout_p", dropout_p)
+    route, casts = _plan((input, weight, bias), activation, dropout_p != 0.0)
+    if casts:
+        input, weight, bias = autocast.lowered(input, weight, bias)
+    backend, seed = "torch", None
+    if not input.is_nested:
+        shape, sizes = input.shape, weight.shape
+        fits = len(sizes) == 2 and len(shape) > 0 and shape[-1] == sizes[1]
+        if not fits or (bias is not None and bias.shape != (sizes[0],)):
+            bias, fits = _unusual_shapes(input, weight, bias)
+        if fits:
+            columns, depth = sizes
+            rows = input.numel() // depth if depth else math.prod(shape[:-1])
+            backend = route.for_product(input, rows, depth, columns)
+            seed = draw_seed(dropout_p, input) if dropout_p else None
+    if backend != "torch":
+        name = activation or "identity"
+        return _forward(backend, route.training, input, weight, bias, seed, dropout_p, name)[0]
+    if activation is None and not dropout_p:
+        return F.linear(input, weight, bias)
+    return composed.linear(input, weight, bias, seed, dropout_p, activation or "identity")
+
+
+@once_per_signature
+def _plan(
+    input: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, has_dropout: bool
+) -> tuple[routing.Route, bool]:
+    """The route, and whether autocast casts an operand."""
     if activation not in ACTIVATIONS:
         raise ArgumentError(f"activation must be one of {ACTIVATIONS}, not {activation!r}")
-    if dropout_p == 0.0 and _torch_is_as_fast(input, weight, activation):
-        try:
-            return composed.linear(input, weight, bias, None, 0.0, activation or "identity")
-        except (RuntimeError, TypeError):
-            pass  # the checks below name the argument
-    dropout_p = checks.probability("dropout_p", dropout_p)
-
-    def stock() -> Tensor:
-        return composed.linear(input, weight, bias, None, dropout_p, activation or "identity")
-
-    if routing.is_nested("linear", input):
-        return stock()
-    try:
-        input, weight, bias = checked_operands(input, weight, bias)
-    except ArgumentError as error:  # such as integers, a weight vector, or a bias for each row
-        return routing.left_to_torch("linear", error, stock, input, weight, bias)
-    backend = routing.choose("linear", input, weight, bias)
-    args = (input, weight, bias, draw_seed(dropout_p, input), dropout_p, activation or "identity")
-    if backend == "torch":
-        return composed.linear(*args)
-    return _forward(backend, needs_grad(input, weight, bias), *args)[0]
+    dtype, casts = check_operands(input, weight, bias)
+    obstacle = None if dtype.is_floating_point else f"the kernels do not multiply {dtype}"
+    rival = None if has_dropout else "linear+activation" if activation else "linear"
+    route = routing.route(
+        "linear", input, weight, bias, obstacle=obstacle, rival=rival, dtype=dtype
+    )
+    return route, casts and route.backend != "torch"
 
 
-def _torch_is_as_fast(input: Tensor, weight: Tensor, activation: str | None) -> bool:
-    if not (isinstance(input, Tensor) and isinstance(weight, Tensor)):
-        return False
-    if not routing.counts_overhead():  # on a CPU the operator chooses by size, at run time
-        return activation is None and not input.is_cpu and not routing.pinned()
-    sizes = weight.shape
-    if len(sizes) != 2 or sizes[1] == 0:
-        return False
-    rows = input.numel() // sizes[1]
-    if activation and not routing.is_small(input, rows * sizes[0]):
-        return False
-    if not input.is_cpu:
-        return True
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
-    return not products.beats_torch(rows, sizes[1], sizes[0], dtype)
-
-
-def checked_operands(
+def check_operands(
     input: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = ""
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The operands of a projection, in autocast's dtype. `prefix` starts the parameters' names."""
-    weight_name, bias_name = prefix + "weight", prefix + "bias"
-    checks.floating("input", input)
-    checks.floating(weight_name, weight, input)
+) -> tuple[torch.dtype, bool]:
+    """The product's dtype, and whether autocast casts to it. `prefix` starts the two names."""
+    checks.tensor("input", input)
+    dtype = autocast.lowered_dtype(input)
+    casts = dtype != input.dtype
+    for name, operand in (("weight", weight), ("bias", bias)):
+        if operand is None and name == "bias":
+            continue
+        checks.tensor(prefix + name, operand, input)  # type: ignore[arg-type]
+        assert operand is not None
+        if type(operand) in routing.PLAIN_TYPES:  # a quantised subclass has its own rules
+            if autocast.lowered_dtype(operand) != dtype:
+                raise ArgumentError(
+                    f"{prefix}{name} has dtype {operand.dtype}, but must have {dtype}"
+                )
+            casts = casts or operand.dtype != dtype
+    return dtype, casts
+
+
+def check_shapes(
+    input: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = ""
+) -> Tensor | None:
+    """Of a matrix and one bias for each of its rows. Returns the bias as a vector."""
+    checks.dimensions(prefix + "weight", weight, "out_features", "in_features")
+    _check_depth(input, weight, prefix)
     if bias is not None:
-        checks.floating(bias_name, bias, input)
-    input, weight, bias = autocast.lowered(input, weight, bias)
-    checks.dimensions(weight_name, weight, "out_features", "in_features")
-    checks.same_dtype(weight_name, weight, input)
-    if input.dim() == 0 or input.size(-1) != weight.size(1):
-        raise ArgumentError(
-            f"input's last dimension must be {weight_name}'s, {weight.size(1)}, "
-            f"but its shape is {tuple(input.shape)}"
-        )
-    if bias is not None:
-        checks.same_dtype(bias_name, bias, input)
         if 1 < bias.dim() <= input.dim() and bias.numel() == bias.size(-1):
             bias = bias.reshape(-1)
-        checks.shape(bias_name, bias, (weight.size(0),))
-    return input, weight, bias
+        checks.shape(prefix + "bias", bias, (weight.size(0),))
+    return bias
 
 
-def _shaped(matrix: Tensor, shape: Sequence[int]) -> Tensor:
-    """Not a view in autograd's eyes, which would forbid changing the result in place."""
-    return matrix if len(shape) == 2 else matrix.view(shape).detach()
+def _check_depth(input: Tensor, weight: Tensor, prefix: str = "") -> None:
+    if input.dim() == 0 or input.size(-1) != weight.size(-1):
+        raise ArgumentError(
+            f"input's last dimension must be {prefix}weight's, {weight.size(-1)}, "
+            f"but its shape is {tuple(input.shape)}"
+        )
 
 
-def _linear_forward(
+def _unusual_shapes(
+    input: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor | None, bool]:
+    """The bias, and whether the kernels take these shapes.
+
+    Torch also takes a vector as the weight, and any bias that broadcasts to the output.
+    """
+    if weight.dim() == 2:
+        is_row = bias is None or (bias.dim() > 0 and bias.numel() == bias.size(-1) == len(weight))
+        if is_row:
+            return check_shapes(input, weight, bias), True
+    elif weight.dim() != 1:
+        checks.dimensions("weight", weight, "out_features", "in_features")
+    _check_depth(input, weight)
+    if bias is not None:
+        checks.broadcasts("bias", bias, (*input.shape[:-1], *weight.shape[:-1]))
+    routing.choose("linear", input, obstacle="the kernels take a matrix and a row of biases")
+    return bias, False
+
+
+def linear_forward(
     backend: str,
     training: bool,
     input: Tensor,
@@ -118,21 +148,25 @@ def _linear_forward(
     seed: Tensor | None,
     dropout_p: float,
     activation: str,
-) -> Outputs:
-    shape = (*input.shape[:-1], weight.size(0))
-    # GELU's derivative needs the product; ReLU's can be read off the output.
-    keeps_product = training and activation.startswith("gelu")
-    if not backend or 0 in shape:
-        return input.new_empty(shape), input.new_empty(shape) if keeps_product else None
-    if activation == "identity" and seed is None:
-        return _shaped(products.product(backend, as_matrix(input), weight.t(), bias), shape), None
-    product = products.product(backend, as_matrix(input), weight.t())
-    out, bias = layout.empty(product) if keeps_product else product, layout.contiguous(bias)
-    kernels(backend).activation_forward(out, product, bias, seed, dropout_p, activation)
-    return _shaped(out, shape), _shaped(product, shape) if keeps_product else None
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and the product if the backward pass needs it."""
+    shape = (*input.shape[:-1], weight.shape[0])
+    # ReLU's derivative can be read off the output.
+    keeps_product = training and activation not in ("identity", "relu")
+    product = input.new_empty(shape)
+    out = torch.empty_like(product) if keeps_product else product
+    if has_data(out):
+        is_plain = activation == "identity" and seed is None
+        rows = as_matrix(product)
+        products.product(backend, as_matrix(input), weight.t(), bias if is_plain else None, rows)
+        if not is_plain:
+            out_rows = as_matrix(out) if keeps_product else rows
+            bias = layout.contiguous(bias)
+            kernels(backend).activation_forward(out_rows, rows, bias, seed, dropout_p, activation)
+    return out, product if keeps_product else None
 
 
-def _linear_backward(
+def linear_backward(
     backend: str,
     grad_out: Tensor,
     input: Tensor,
@@ -145,16 +179,15 @@ def _linear_backward(
     wants_input: bool,
     wants_weight: bool,
     wants_bias: bool,
-) -> Outputs:
-    if not backend or grad_out.numel() == 0:
-        shapes = (input.shape, weight.shape, weight.shape[:1])
-        wants = (wants_input, wants_weight, wants_bias)
-        return tuple(
-            input.new_zeros(s) if want else None for s, want in zip(shapes, wants, strict=True)
-        )
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    runs = has_data(grad_out)
+    new = input.new_empty if runs else input.new_zeros
+    grad_input = new(input.shape) if wants_input else None
+    grad_weight = new(weight.shape) if wants_weight else None
+    grad_bias = new(weight.shape[0]) if wants_bias else None
+    if not runs:
+        return grad_input, grad_weight, grad_bias
     grad_product = upstream = as_matrix(grad_out).contiguous()
-    grad_input = grad_weight = None
-    grad_bias = input.new_empty(weight.shape[:1]) if wants_bias else None
     if activation != "identity" or seed is not None:
         grad_product = layout.empty(upstream)
         saved = None if saved is None else as_matrix(saved).contiguous()
@@ -170,10 +203,10 @@ def _linear_backward(
         )
     elif grad_bias is not None:
         torch.sum(upstream, 0, out=grad_bias)
-    if wants_input:
-        grad_input = _shaped(products.product(backend, grad_product, weight), input.shape)
-    if wants_weight:
-        grad_weight = products.product(backend, grad_product.t(), as_matrix(input))
+    if grad_input is not None:
+        products.product(backend, grad_product, weight, out=as_matrix(grad_input))
+    if grad_weight is not None:
+        products.product(backend, grad_product.t(), as_matrix(input), out=grad_weight)
     return grad_input, grad_weight, grad_bias
 
 
@@ -182,38 +215,43 @@ def _needed_by(factor: Tensor, other: Tensor) -> Tensor:
     return other if factor.requires_grad else other.new_empty(()).expand(other.shape)
 
 
-def _save(ctx: Any, args: tuple[Any, ...], outputs: Outputs) -> None:
-    input, weight, bias, seed, ctx.dropout_p, ctx.activation = args
-    out, kept = outputs
-    if kept is not None:
-        ctx.mark_non_differentiable(kept)
-    if ctx.activation == "identity":
+def _save(ctx: Any, args: Any, outputs: tuple[Tensor, Tensor | None]) -> None:
+    (out, product), input, weight, bias = outputs, args.input, args.weight, args.bias
+    ctx.dropout_p, ctx.activation = args.dropout_p, args.activation
+    if product is not None:
+        ctx.mark_non_differentiable(product)
+    if args.activation == "identity":
         # As torch does, keep only what a gradient needs: the caller may overwrite the rest.
-        input, weight = _needed_by(weight, input), _needed_by(input, weight)
-        bias = None
-    ctx.save_for_backward(input, weight, bias, out if ctx.activation == "relu" else kept, seed)
+        input, weight, bias = _needed_by(weight, input), _needed_by(input, weight), None
+    saved = out if args.activation == "relu" else product
+    ctx.save_for_backward(input, weight, bias, saved, args.seed)
 
 
-def _gradients(ctx: Any, grad_out: Tensor, _: None) -> Outputs:
+def _gradients(ctx: Any, wanted: Any, grad_out: Tensor, _: None) -> Gradients:
     input, weight, bias, saved, seed = ctx.saved_tensors
     options = (seed, ctx.dropout_p, ctx.activation)
-    wants = wanted(ctx)[:3]
     if not backward_needs_torch(grad_out):
-        return _backward(ctx.backend, grad_out, input, weight, bias, saved, *options, *wants)
+        wants = wanted.input, wanted.weight, wanted.bias
+        grad_input, grad_weight, grad_bias = _backward(
+            ctx.backend, grad_out, input, weight, bias, saved, *options, *wants
+        )
+        return {"input": grad_input, "weight": grad_weight, "bias": grad_bias}
     if ctx.activation != "identity":
         return torch_gradients(
-            lambda x, w, b: (composed.linear(x, w, b, *options),),
-            (input, weight, bias),
+            lambda input, weight, bias: (composed.linear(input, weight, bias, *options),),
             (grad_out,),
+            input=input,
+            weight=weight,
+            bias=bias,
         )
     grad = composed.dropout(grad_out, seed, ctx.dropout_p)
     with autocast.disabled(grad):
-        return (
-            grad @ weight if wants[0] else None,
-            as_matrix(grad).t() @ as_matrix(input) if wants[1] else None,
-            as_matrix(grad).sum(0) if wants[2] else None,
-        )
+        return {
+            "input": grad @ weight if wanted.input else None,
+            "weight": as_matrix(grad).t() @ as_matrix(input) if wanted.weight else None,
+            "bias": as_matrix(grad).sum(0) if wanted.bias else None,
+        }
 
 
-_forward = differentiable_operator(_linear_forward, _save, _gradients)
-_backward = operator(_linear_backward)
+_forward = differentiable_operator(linear_forward, _save, _gradients)
+_backward = operator(linear_backward)

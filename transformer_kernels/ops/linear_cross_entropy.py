@@ -17,18 +17,19 @@ from .cross_entropy import (
     cross_entropy,
     loss_obstacle,
     mean_loss,
+    without_classes,
 )
-from .linear import checked_operands, linear
+from .linear import check_operands, check_shapes, linear
 from .registration import (
-    Outputs,
+    Gradients,
     backward_needs_torch,
     differentiable_operator,
+    has_data,
     is_last_backward,
-    needs_grad,
     operator,
     torch_gradients,
-    wanted,
 )
+from .signature import once_per_signature
 
 # Each chunk reads the weight twice and rewrites its gradient, which fewer rows do not repay.
 _FEWEST_ROWS = 256
@@ -54,9 +55,7 @@ def linear_cross_entropy(
     probabilities, and a `linear_weight` of more than two dimensions, work but form the logits.
     Torch's `options` tune its own chunks, and have no effect here.
     """
-    checks.floating("input", input)
-    checks.floating("linear_weight", linear_weight, input)
-    checks.tensor("target", target, input)
+    route, dtype = _plan((input, linear_weight, linear_bias, target, weight))
     if target.is_floating_point() and ignore_index is not None:
         raise ArgumentError("ignore_index cannot be given when target holds probabilities")
     ignore_index = -100 if ignore_index is None else ignore_index
@@ -68,11 +67,11 @@ def linear_cross_entropy(
             logits, target, weight, None, ignore_index, None, reduction, label_smoothing
         )
 
-    input, matrix, bias = checked_operands(input, linear_weight, linear_bias, prefix="linear_")
+    bias = check_shapes(input, linear_weight, linear_bias, prefix="linear_")
+    input, matrix, bias = autocast.lowered(input, linear_weight, bias)
     classes, shape = matrix.size(0), input.shape[:-1]
     terms = checked_options(input, classes, weight, reduction, label_smoothing, ignore_index)
-    obstacle = loss_obstacle(target, weight, classes)
-    backend = routing.choose("linear_cross_entropy", input, matrix, bias, weight, obstacle=obstacle)
+    backend = route.backend if classes else without_classes("linear_cross_entropy", input)
     rows, target = input.reshape(math.prod(shape), input.size(-1)), checked_target(target, shape)
     summed = reduction != "none"
     if summed and backend == "cpp" and not torch.compiler.is_compiling():
@@ -84,13 +83,27 @@ def linear_cross_entropy(
     else:
         # Float16 gradients underflow if they are rounded before a loss scale reaches them.
         is_early = summed and rows.dtype != torch.float16
-        wants = [is_early and needs_grad(tensor) for tensor in (rows, matrix, bias)]
-        training = needs_grad(rows, matrix, bias)
-        loss = _forward(backend, training, rows, matrix, bias, target, *terms, summed, *wants)[0]
+        wants = [is_early and routing.needs_grad(tensor) for tensor in (rows, matrix, bias)]
+        operands = (rows, matrix, bias, target)
+        loss = _forward(backend, route.training, *operands, *terms, summed, *wants)[0]
     if reduction == "mean":
         loss = mean_loss(loss, target, terms[0], ignore_index)
-    loss = loss.to(autocast.result_dtype("nll_loss", input, input.dtype))
-    return loss if summed else loss.view(shape)
+    return loss.to(dtype) if summed else loss.to(dtype).view(shape)
+
+
+@once_per_signature
+def _plan(
+    input: Tensor, matrix: Tensor, bias: Tensor | None, target: Tensor, weight: Tensor | None
+) -> tuple[routing.Route, torch.dtype]:
+    """The route, and the result's dtype."""
+    checks.floating("input", input)
+    dtype, _ = check_operands(input, matrix, bias, prefix="linear_")
+    checks.tensor("target", target, input)
+    checks.optional_floating(input, weight=weight)
+    # With probabilities, `linear` and `cross_entropy` each find their own route.
+    obstacle = None if target.is_floating_point() else loss_obstacle(target, weight)
+    route = routing.route("linear_cross_entropy", input, matrix, bias, obstacle=obstacle)
+    return route, autocast.result_dtype("nll_loss", input, dtype)
 
 
 def _composed(
@@ -108,7 +121,7 @@ def _composed(
     return losses.sum() if summed else losses
 
 
-def _linear_cross_entropy_rows(
+def linear_cross_entropy_rows(
     backend: str,
     grad_losses: Tensor | None,
     input: Tensor,
@@ -121,14 +134,14 @@ def _linear_cross_entropy_rows(
     wants_input: bool,
     wants_matrix: bool,
     wants_bias: bool,
-) -> Outputs:
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Each row's loss and, given `grad_losses`, its gradients; the parameters' in float32."""
     rows, classes = input.size(0), matrix.size(0)
     losses = layout.empty(target, torch.float32)
     grad_input = layout.empty(input) if wants_input else None
     grad_matrix = losses.new_zeros(matrix.shape) if wants_matrix else None
     grad_bias = losses.new_zeros(classes) if wants_bias else None
-    if not backend or rows == 0:
+    if not has_data(losses):
         return losses, grad_input, grad_matrix, grad_bias
     step = max(_FEWEST_ROWS, min(rows // _CHUNKS, _MOST_LOGITS[input.device.type] // classes))
     step = math.ceil(rows / math.ceil(rows / step))
@@ -151,7 +164,7 @@ def _linear_cross_entropy_rows(
     return losses, grad_input, grad_matrix, grad_bias
 
 
-def _linear_cross_entropy_forward(
+def linear_cross_entropy_forward(
     backend: str,
     training: bool,
     input: Tensor,
@@ -165,38 +178,44 @@ def _linear_cross_entropy_forward(
     wants_input: bool,
     wants_matrix: bool,
     wants_bias: bool,
-) -> Outputs:
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """A sum's gradients are known up to one factor, so they are taken while the logits exist."""
     wants = (wants_input, wants_matrix, wants_bias)
     ones = torch.ones_like(target, dtype=torch.float32) if any(wants) else None
-    losses: Any
-    losses, *grads = _linear_cross_entropy_rows(
+    losses, grad_input, grad_matrix, grad_bias = linear_cross_entropy_rows(
         backend, ones, input, matrix, bias, target, weight, label_smoothing, ignore_index, *wants
     )
-    return losses.sum() if summed else losses, *grads
+    return losses.sum() if summed else losses, grad_input, grad_matrix, grad_bias
 
 
-def _save(ctx: Any, args: tuple[Any, ...], outputs: Outputs) -> None:
-    *ctx.options, ctx.summed = args[5:8]
-    ctx.mark_non_differentiable(*(grad for grad in outputs[1:] if grad is not None))
-    ctx.save_for_backward(*args[:5], *outputs[1:])
+def _save(ctx: Any, args: Any, outputs: tuple[Tensor | None, ...]) -> None:
+    _, *grads = outputs
+    ctx.options, ctx.summed = (args.label_smoothing, args.ignore_index), args.summed
+    ctx.mark_non_differentiable(*(grad for grad in grads if grad is not None))
+    ctx.save_for_backward(args.input, args.matrix, args.bias, args.target, args.weight, *grads)
 
 
-def _gradients(ctx: Any, grad_loss: Tensor, *_: None) -> Outputs:
-    saved = ctx.saved_tensors
-    operands, rest, grads = saved[:3], (*saved[3:5], *ctx.options), saved[5:]
+def _gradients(ctx: Any, wanted: Any, grad_loss: Tensor, *_: None) -> Gradients:
+    input, matrix, bias, target, weight, *grads = ctx.saved_tensors
+    label_smoothing, ignore_index = ctx.options
+    terms = (target, weight, label_smoothing, ignore_index)
     if backward_needs_torch(grad_loss):
         return torch_gradients(
-            lambda *inputs: (_composed(*inputs, *rest, ctx.summed),),  # type: ignore[call-arg]
-            operands,
+            lambda input, matrix, bias: (_composed(input, matrix, bias, *terms, ctx.summed),),
             (grad_loss,),
+            input=input,
+            matrix=matrix,
+            bias=bias,
         )
     if any(grad is not None for grad in grads):
         scale = Tensor.mul_ if is_last_backward() else Tensor.mul
-        return tuple(None if grad is None else scale(grad, grad_loss) for grad in grads)
-    grad_losses = grad_loss.expand(operands[0].size(0))
-    return _rows(ctx.backend, grad_losses, *operands, *rest, *wanted(ctx)[:3])[1:]
+        grads = [None if grad is None else scale(grad, grad_loss) for grad in grads]
+    else:
+        grad_losses = grad_loss.expand(input.size(0))
+        wants = wanted.input, wanted.matrix, wanted.bias
+        grads = list(_rows(ctx.backend, grad_losses, input, matrix, bias, *terms, *wants)[1:])
+    return dict(zip(("input", "matrix", "bias"), grads, strict=True))
 
 
-_forward = differentiable_operator(_linear_cross_entropy_forward, _save, _gradients)
-_rows = operator(_linear_cross_entropy_rows)
+_forward = differentiable_operator(linear_cross_entropy_forward, _save, _gradients)
+_rows = operator(linear_cross_entropy_rows)

@@ -7,16 +7,26 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from .. import backends
+from ..backends import thread
+from ..backends.torch_internals import DispatchMode, writes_to_an_argument
+
+_aten = torch.ops.aten
+_ALLOCATIONS = (
+    _aten.empty,
+    _aten.empty_like,
+    _aten.empty_strided,
+    _aten.new_empty,
+    _aten.new_empty_strided,
+)
 
 
-class Recording(TorchDispatchMode):
+class Recording(DispatchMode):
     """Within the block, work runs as usual. `replay` repeats it, on the same tensors' new values.
 
+    A step is a kernel with its arguments bound: one of ours, or whatever torch runs between them.
     The work must not depend on those values for its shapes or its branches, and takes no gradients.
     """
 
@@ -24,25 +34,21 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.steps: list[Callable[[], object]] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import Dynamo, which takes over a second
-
     def __enter__(self) -> "Recording":
-        backends.listener.record = self.steps.append
+        thread.record = self.steps.append
         return super().__enter__()
 
     def __exit__(self, *details: Any) -> None:
-        backends.listener.record = None
+        thread.record = None
         super().__exit__(*details)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **kwargs or {})
         result = call()
-        if op._schema.is_mutable:
+        if writes_to_an_argument(op):
             self.steps.append(call)
-        elif "empty" not in op.__name__ and not _memory(result) <= _memory(args):  # nor a view
-            self.steps.append(partial(_compute_into, tree_leaves(result), call))
+        elif op.overloadpacket not in _ALLOCATIONS and not _memory(result) <= _memory(args):
+            self.steps.append(partial(_compute_into, result, call))  # a view needs no step
         return result
 
     def replay(self) -> None:
@@ -55,9 +61,9 @@ def _memory(values: Any) -> set[int]:
     return {value.untyped_storage().data_ptr() for value in values if isinstance(value, Tensor)}
 
 
-def _compute_into(targets: list[Tensor], call: Callable[[], Any]) -> None:
-    result = call()
-    for target, value in zip(
-        targets, [result] if isinstance(result, Tensor) else result, strict=True
-    ):
-        target.copy_(value)
+def _compute_into(targets: Any, call: Callable[[], Any]) -> None:
+    if isinstance(targets, Tensor):
+        targets.copy_(call())
+    else:
+        for target, value in zip(targets, call(), strict=True):
+            target.copy_(value)

@@ -1,5 +1,7 @@
 """Two ways to advance a batch of hypotheses by one token: with a cache, and without."""
 
+import functools
+import threading
 from functools import partial
 from typing import Any
 
@@ -9,10 +11,19 @@ from torch import Tensor
 
 from .. import ops
 from ..nn import MultiheadAttention
+from ..ops import routing
 from ..ops.replay import Recording
 
-# A recording costs about one step and lasts until a sentence ends, so once they do, it waits.
+# A recording costs about one step, and is dropped when a sentence ends. After the first has ended,
+# the batch must keep its size for this many steps before another is made.
 _STEPS_BEFORE_RECORDING = 3
+_capture_lock = threading.Lock()  # a process can capture only one CUDA graph at a time
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 class CachedDecoding:
@@ -48,11 +59,16 @@ class CachedDecoding:
 
     def _capture(self) -> None:
         """The graph serves every row; those not in use write only to their own cache rows."""
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.tokens.device):
-            self._logits(self.tokens.size(0))  # kernels cannot be compiled during a capture
-            with torch.cuda.graph(self.graph, stream=torch.cuda.Stream()):
-                self.logits = self._logits(self.tokens.size(0))
+        rows, device = self.tokens.size(0), self.tokens.device
+        with _capture_lock, torch.cuda.device(device), routing.capturing():
+            self.graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                self._logits(rows)  # compiles kernels and allocates workspaces, as no capture may
+            # By default, a capture fails if any other thread allocates or waits for the GPU.
+            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                self.logits = self._logits(rows)
+            torch.cuda.current_stream().wait_stream(stream)
 
     def step(self, tokens: Tensor) -> Tensor:
         self.tokens[: self.count] = tokens
@@ -61,7 +77,7 @@ class CachedDecoding:
         if self.graph is not None:
             self.graph.replay()
         elif tokens.is_cpu and (is_full or self.steps_at_this_count == _STEPS_BEFORE_RECORDING):
-            with Recording() as self.graph:
+            with routing.capturing(), Recording() as self.graph:
                 self.logits = self._logits(self.count)
         else:
             self.logits = self._logits(self.count)

@@ -1,0 +1,93 @@
+"""The private names of torch that the ops depend on. Each has a test in `test_torch_internals.py`.
+
+Those that run on every call are bound directly, which saves a Python frame.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+assert_async = torch._assert_async
+autocast_disabled = torch._C._DisableAutocast
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+dispatch_mode_count = torch._C._len_torch_dispatch_stack
+has_storage = torch._C._has_storage
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+is_zero_tensor = Tensor._is_zerotensor
+legacy_reduction = torch.nn._reduction.legacy_get_string
+
+
+def mode_obstacle() -> str | None:
+    """Why no fused kernel can run now, be it ours or torch's, if so."""
+    # Under torch 2.11, `is_exporting()` is True in all compiled code.
+    if torch.compiler._is_exporting_flag or torch._C._get_tracing_state():
+        return "the model is being exported"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode autograd is active"
+    return None
+
+
+def dispatch_modes() -> list[Any]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo, which takes over a second."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def writes_to_an_argument(op: Any) -> bool:
+    return op._schema.is_mutable
+
+
+def constant_under_compile(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its 3 µs of torch.func handling."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def autocast_handles(op: str, device_type: str) -> bool:
+    key = f"Autocast{device_type.upper()}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", key)
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair of pack and unpack hooks, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch's CPU products have hardware for this 16-bit dtype."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.float16:
+        return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return torch.cpu._is_avx512_bf16_supported()
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def name_backward(function: type[torch.autograd.Function]) -> None:
+    """After renaming `function`, rename its node in the autograd graph."""
+    function._backward_cls.__name__ = f"{function.__name__}Backward"  # type: ignore[attr-defined]

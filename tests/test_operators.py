@@ -81,7 +81,9 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_opcheck(name):
+def test_opcheck(name, monkeypatch):
+    # Every output is compared, and a back end may leave a part of attention's `stats` unused.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     inputs = leaves(name)
     with on_kernels(), Recorder() as recorder:
         loss = loss_of(name, inputs)

@@ -104,7 +104,7 @@ def _plan(
     return routing.route("decode_attention", *tensors, obstacle=obstacle, prefers=prefers).backend
 
 
-def decode_attention_forward(backend: str, call: Decode) -> Tensor:
+def _decode_attention(backend: str, call: Decode) -> Tensor:
     batch, heads, _ = call.query.shape
     out = call.query.new_empty(batch, heads, call.value_cache.shape[3])
     if has_data(out):
@@ -118,4 +118,4 @@ def decode_attention_forward(backend: str, call: Decode) -> Tensor:
     return out
 
 
-_forward = operator(decode_attention_forward, mutates=("key_cache", "value_cache"))
+_forward = operator(_decode_attention, mutates=("key_cache", "value_cache"))

@@ -29,7 +29,7 @@ def _plan(input: Tensor) -> routing.Route:
     return routing.route("dropout", input)
 
 
-def dropout_forward(backend: str, training: bool, input: Tensor, seed: Tensor, p: float) -> Tensor:
+def _dropout(backend: str, training: bool, input: Tensor, seed: Tensor, p: float) -> Tensor:
     out = layout.empty(input)
     if has_data(out):
         rows = as_matrix(input.contiguous())
@@ -49,4 +49,4 @@ def _gradients(ctx: Any, wanted: Any, grad_out: Tensor) -> Gradients:
     return {"input": _forward(ctx.backend, False, grad_out, seed, ctx.p)}
 
 
-_forward = differentiable_operator(dropout_forward, _save, _gradients)
+_forward = differentiable_operator(_dropout, _save, _gradients)

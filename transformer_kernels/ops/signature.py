@@ -1,7 +1,8 @@
 """Deciding once: a call's checks, dtypes and route are cached under its signature.
 
-A signature is each tensor's type, dtype, device, layout and need of a gradient, the op's flags, and
-the thread's grad mode, autocast, pin and capture. It holds no length, so varying lengths add none.
+A signature is each tensor's dtype, device and need of a gradient, the op's flags, and the thread's
+autocast, pin and capture. It holds no length, so varying lengths add none. Only calls on plain,
+dense tensors have one; the rest, and all calls that are being traced, are decided each time.
 """
 
 import functools
@@ -12,22 +13,17 @@ from torch import is_grad_enabled
 from torch.compiler import is_compiling
 
 from ..backends import tables, thread
-from ..backends.torch_internals import (
-    dispatch_mode_count,
-    has_storage,
-    is_any_autocast_enabled,
-    is_zero_tensor,
-    mode_obstacle,
-)
+from ..backends.torch_internals import dispatch_mode_count, is_any_autocast_enabled, mode_obstacle
 from . import autocast, routing
+from .routing import PLAIN_TYPES
 
 Plan = TypeVar("Plan")
 
-MOST_SIGNATURES = 256  # of one op; a model has a handful
+MOST_SIGNATURES = 1024  # a model has a few dozen
 
 
 @tables.cached
-def _plans() -> dict[Any, dict[Any, Any]]:
+def _plans() -> dict[tuple[Any, ...], Any]:
     return {}
 
 
@@ -42,38 +38,29 @@ def once_per_signature(plan: Callable[..., Plan]) -> Callable[..., Plan]:
     def look_up(tensors: tuple[Any, ...], *flags: Any) -> Plan:
         if is_compiling() or dispatch_mode_count() or mode_obstacle():
             return plan(*tensors, *flags)
-        signature = [
-            flags,
-            is_grad_enabled(),
-            is_any_autocast_enabled() and autocast.state(),
-            thread.pin and routing.pinned(),
-            thread.is_capturing,
-        ]
+        signature, grad_mode = None, is_grad_enabled()
+        autocasts = is_any_autocast_enabled() and autocast.state()
+        parts = [plan, flags, autocasts, thread.pin and routing.pinned(), thread.is_capturing]
         try:
             for t in tensors:
-                signature += (
-                    (None,)
-                    if t is None
-                    else (
-                        type(t),
-                        t.dtype,
-                        t.device,
-                        t.requires_grad,
-                        t.is_nested,
-                        t.is_neg() or is_zero_tensor(t) or not has_storage(t),
-                    )
-                )
-            return _plans()[plan][tuple(signature)]
-        except KeyError:
-            key = tuple(signature)
-        except (AttributeError, TypeError):  # a wrong argument has no signature; `plan` names it
-            key = None
+                if t is None:
+                    parts.append(None)
+                elif type(t) in PLAIN_TYPES and t.data_ptr() and not (t.is_nested or t.is_neg()):
+                    parts += (t.dtype, t.device, grad_mode and t.requires_grad)
+                else:
+                    break
+            else:
+                signature = tuple(parts)
+                if (found := _plans().get(signature)) is not None:
+                    return found
+        except (RuntimeError, TypeError):  # a tensor without storage, or an unhashable flag
+            signature = None
         found = plan(*tensors, *flags)
-        if key and (tensors[0].is_cpu or tensors[0].is_cuda):  # `autocast.state` knows no others
-            known = _plans().setdefault(plan, {})
-            if len(known) >= MOST_SIGNATURES:
-                known.clear()
-            known[key] = found
+        if signature and (tensors[0].is_cpu or tensors[0].is_cuda):  # as `autocast.state` covers
+            plans = _plans()
+            if len(plans) >= MOST_SIGNATURES:
+                plans.clear()
+            plans[signature] = found
         return found
 
     return look_up

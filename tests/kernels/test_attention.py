@@ -68,7 +68,7 @@ def test_everything_at_once(backend, dtype, keys, need_weights):
     )
 
 
-@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("queries", [1, 5, 70])
 @pytest.mark.parametrize("kv", [1, 3])
 def test_grouped_heads(backend, kv, queries):
     check_attention(*attention_inputs(torch.float32, 1, 6, queries, 70, kv=kv))

@@ -23,8 +23,8 @@ GPU_KIND = "product/32-bit"
 
 _FEW_ROWS = 192
 _FEW_ROWS_BESIDE_16_BIT_HARDWARE = 8
-# Below both of these, the saving is less than a call through Python costs.
-_SMALLEST_WEIGHT, _FEWEST_MULTIPLICATIONS = 2**17, 2**23
+# With a smaller weight and fewer multiplications, Python costs more than the extension saves.
+SMALLEST, _FEWEST_MULTIPLICATIONS = 2**17, 2**23
 _FEWEST_COLUMNS = 4
 _SHALLOWEST_ON_A_GPU = 256  # below this, splitting the operands costs more than it saves
 
@@ -82,8 +82,8 @@ def _is_ours(backend: str, left: Tensor, rows: int, depth: int, columns: int) ->
 
 def beats_torch(backend: str, left: Tensor, rows: int, depth: int, columns: int) -> bool:
     """Whether a plain linear layer gains from this module, the call through Python included."""
-    if backend == "cpp" and depth * columns < _SMALLEST_WEIGHT:
-        fewest = _SMALLEST_WEIGHT if is_emulated(left.dtype) else _FEWEST_MULTIPLICATIONS
+    if backend == "cpp" and depth * columns < SMALLEST:
+        fewest = SMALLEST if is_emulated(left.dtype) else _FEWEST_MULTIPLICATIONS
         if rows * depth * columns < fewest:
             return False
     return _is_ours(backend, left, rows, depth, columns)

@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..backends.interface import UNBOUNDED, Attention
 from ..errors import ArgumentError
@@ -188,7 +189,7 @@ def _check_sizes(queries: torch.Size, keys: torch.Size, values: torch.Size, toke
         raise ArgumentError(f"key has head size {keys[-1]}, but query has {queries[-1]}")
     if values[token_dim] != keys[token_dim]:
         raise ArgumentError(f"value has length {values[token_dim]}, but key has {keys[token_dim]}")
-    if not torch.compiler.is_compiling() and max(queries[token_dim], keys[token_dim]) >= UNBOUNDED:
+    if not is_compiling() and (queries[token_dim] >= UNBOUNDED or keys[token_dim] >= UNBOUNDED):
         raise ArgumentError(f"query and key must have fewer than {UNBOUNDED:,} tokens")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..backends import kernels, torch_fused
 from ..backends import torch as composed
@@ -30,6 +31,7 @@ from .signature import once_per_signature
 _DIFFERENTIABLE = ("query", "key", "value", "mask")
 _TENSOR_COUNT = tensor_count(Attention)
 _TORCHS_HEAD_ALIGNMENT = 8
+_FEW_QUERIES = range(2, 32)  # one query has a kernel of its own
 
 
 def head_size_obstacle(dim: int, value_dim: int) -> str | None:
@@ -43,7 +45,9 @@ def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor |
     query = call.query
     batch, heads, queries, dim = query.shape
     _, kv_heads, keys, value_dim = call.value.shape
-    band = None if need_weights else _torchs_band(call)
+    band = None  # as torch's kernels would be asked for it
+    if not need_weights and _is_ordinary(call):
+        band = "plain" if call.right else "causal"
     route = _plan(
         call[:_TENSOR_COUNT], dim, value_dim, band, heads != kv_heads, call.dropout_p != 0
     )
@@ -58,21 +62,29 @@ def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor |
     if backend == "torch":
         with autocast.disabled(query):
             return composed.attention(call) if need_weights else (on_torch(call), None)
+    is_stackable = heads != kv_heads and band == "plain" and call.mask is None and call.seed is None
+    if is_stackable and backend == "cpp" and not is_compiling() and queries in _FEW_QUERIES:
+        # The heads that share a key head run as one, whose queries then fill a tile.
+        stacked = call._replace(
+            query=query.reshape(batch, kv_heads, heads // kv_heads * queries, dim)
+        )
+        out, _, _ = _forward(backend, route.training, False, stacked)
+        return out.reshape(batch, heads, queries, value_dim), None
     out, weights, _ = _forward(backend, route.training, need_weights, call)
     return out, weights
 
 
-def _torchs_band(call: Attention) -> str | None:
-    """What the call's band is called, if torch's kernels have it."""
-    if call.left != UNBOUNDED or call.lower_right or call.scale <= 0:
-        return None
-    return "plain" if call.right == UNBOUNDED else "causal" if call.right == 0 else None
+def _is_ordinary(call: Attention) -> bool:
+    """Whether the call is dense, and has no option beyond those of torch's attention."""
+    if call.cu_seqlens_q is not None or call.seed is not None or call.scale <= 0:
+        return False
+    return call.left == UNBOUNDED and not call.lower_right and call.right in (0, UNBOUNDED)
 
 
 @once_per_signature
 def _plan(*facts: Any) -> routing.Route:
-    call = Attention(*facts[:_TENSOR_COUNT])
-    dim, value_dim, band, is_grouped, has_dropout = facts[_TENSOR_COUNT:]
+    *tensors, dim, value_dim, band, is_grouped, has_dropout = facts
+    call = Attention(*tensors)
     checks.floating("query", call.query)
     for name, tensor in (("key", call.key), ("value", call.value)):
         checks.floating(name, tensor, call.query)
@@ -82,14 +94,12 @@ def _plan(*facts: Any) -> routing.Route:
         form = _torchs_form(call, band, is_grouped, has_dropout)
         rival = form and attention_rival(dim, form)
     obstacle = head_size_obstacle(dim, value_dim)
-    return routing.route("attention", *facts[:_TENSOR_COUNT], obstacle=obstacle, rival=rival)
+    return routing.route("attention", *tensors, obstacle=obstacle, rival=rival)
 
 
 def _torchs_form(call: Attention, band: str, is_grouped: bool, has_dropout: bool) -> str | None:
     """The call's form in the measured tables, if one fused kernel of torch's gives our result."""
     is_masked = call.mask is not None or call.key_padding is not None
-    if call.seed is not None or call.cu_seqlens_q is not None:
-        return None
     if call.mask is not None and call.mask.dtype != torch.bool:  # a large bias breaks torch's
         return None
     if call.query.is_cpu:
@@ -156,7 +166,7 @@ def _for_kernels(call: Attention) -> Attention:
     tensors: Any = call[:_TENSOR_COUNT]
     for index, tensor in enumerate(tensors):
         if tensor is not None and not tensor.is_contiguous():
-            dense = layout.unit_stride(tensor) if tensor.dim() == 4 else tensor.contiguous()
+            dense: Any = layout.unit_stride(tensor) if tensor.dim() == 4 else tensor.contiguous()
             if dense is not tensor:
                 call = call._replace(**{Attention._fields[index]: dense})
     return call

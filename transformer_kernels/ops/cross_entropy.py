@@ -111,7 +111,8 @@ def checked_target(target: Tensor, shape: tuple[int, ...]) -> Tensor:
     if shape or target.shape != (1,):  # torch takes either form for a single sample
         checks.shape("target", target, shape)
     # In a comparison with uint8, an ignore_index of -100 is 156.
-    return (target if target.dim() == 1 else target.reshape(-1)).long()
+    flat = target if len(shape) == 1 else target.reshape(-1)
+    return flat if flat.dtype == torch.int64 else flat.long()
 
 
 def loss_obstacle(target: Tensor, weight: Tensor | None) -> str | None:

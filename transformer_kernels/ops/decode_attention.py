@@ -100,20 +100,21 @@ def _plan(
     if routing.needs_grad(query, *floats.values()):
         obstacle = "the decode kernels have no backward pass"
     prefers = "triton" if query.is_cuda and all(group != n for n in _CUDA_GROUPS) else None
-    tensors = (query, *floats.values(), lengths, cache_index)
-    return routing.route("decode_attention", *tensors, obstacle=obstacle, prefers=prefers).backend
+    others = (*floats.values(), lengths, cache_index)
+    return routing.route(
+        "decode_attention", query, *others, obstacle=obstacle, prefers=prefers
+    ).backend
 
 
 def _decode_attention(backend: str, call: Decode) -> Tensor:
     batch, heads, _ = call.query.shape
     out = call.query.new_empty(batch, heads, call.value_cache.shape[3])
     if has_data(out):
-        call = call._replace(
-            query=layout.unit_stride(call.query), lengths=call.lengths.contiguous()
-        )
-        if call.key is not None and call.value is not None:
-            key, value = layout.unit_stride(call.key), layout.unit_stride(call.value)
-            call = call._replace(key=key, value=value)
+        query, key_cache, value_cache, lengths, key, value, *rest = call
+        if key is not None and value is not None:
+            key, value = layout.unit_stride(key), layout.unit_stride(value)
+        query, lengths = layout.unit_stride(query), lengths.contiguous()
+        call = Decode(query, key_cache, value_cache, lengths, key, value, *rest)  # type: ignore[arg-type]
         kernels(backend).decode_attention(out, call)
     return out
 

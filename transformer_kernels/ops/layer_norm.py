@@ -88,7 +88,7 @@ def add_layer_norm(
     eps, dropout_p = checks.number("eps", eps), checks.probability("dropout_p", dropout_p)
     if residual is None:
         raise TypeError("residual must be a tensor, not None")
-    route, dtype = _plan((input, residual, weight, bias), False, dropout_p != 0.0)
+    route, dtype, _ = _plan((input, residual, weight, bias), False, dropout_p != 0.0)
     if input.is_nested:
         total = F.dropout(input, dropout_p) + residual
         out = F.layer_norm(total, (total.size(-1),), weight, bias, eps)
@@ -117,7 +117,7 @@ def _normalize(
     eps: float | None,
     rms: bool,
 ) -> Tensor:
-    route, dtype = _plan((input, None, weight, bias), rms, False)
+    route, dtype, is_uniform = _plan((input, None, weight, bias), rms, False)
     if eps is None and rms:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
     eps = checks.number("eps", eps)  # type: ignore[arg-type]
@@ -134,10 +134,12 @@ def _normalize(
             f"normalized_shape {tuple(shape)} is not the end of input's shape {tuple(sizes)}"
         )
     _check_parameters(shape, weight, bias)
+    backend = route.at(input.numel())
+    if backend == "torch" and is_uniform and not rms:
+        return torch.layer_norm(input, shape, weight, bias, eps)
     if count > 1:
         input = input.flatten(-count)
         weight, bias = (None if p is None else p.flatten() for p in (weight, bias))
-    backend = route.at(input.numel())
     if backend == "torch":
         out = composed.layer_norm(input, weight, bias, eps, rms, dtype)
     else:
@@ -155,14 +157,15 @@ def _plan(
     bias: Tensor | None,
     rms: bool,
     has_dropout: bool,
-) -> tuple[routing.Route, torch.dtype]:
-    """The route, and the result's dtype."""
+) -> tuple[routing.Route, torch.dtype, bool]:
+    """The route, the result's dtype, and whether the input and the parameters all have that."""
     checks.floating("input", input)
     checks.optional_floating(input, residual=residual, weight=weight, bias=bias)
     op = "rms_norm" if rms else "layer_norm"
     rival = None if has_dropout else op if residual is None else f"add_{op}"
     dtype = autocast.result_dtype(op, input, _sum_dtype(input, residual))
-    return routing.route(op, input, residual, weight, bias, rival=rival), dtype
+    is_uniform = all(t is None or t.dtype == dtype for t in (input, weight, bias))
+    return routing.route(op, input, residual, weight, bias, rival=rival), dtype, is_uniform
 
 
 def _check_parameters(shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:

@@ -77,6 +77,8 @@ class Route(NamedTuple):
         backend = self.at(rows * columns)
         if backend == self.backend or torch.compiler.is_compiling():
             return backend
+        if rows * depth * columns < products.SMALLEST:
+            return backend
         gains = products.beats_torch(self.backend, input, rows, depth, columns)
         return self.backend if gains else "torch"
 

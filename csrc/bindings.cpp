@@ -120,7 +120,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cuda_decode_attention",
              [](const Tensor& out, const Tensor& partials, const Decode& call) {
                void* stream = nullptr;
-               if (dlpack::table->current_stream(dlpack::kCuda, out.device, &stream) != 0) {
+               if (dlpack::api->current_work_stream(kDLCUDA, out.device, &stream) != 0) {
                  throw py::error_already_set();
                }
                py::gil_scoped_release released;

@@ -41,6 +41,10 @@ constexpr int64_t item_size(DType dtype) {
   return kBytes[static_cast<int>(dtype)];
 }
 
+constexpr bool is_float(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kBFloat16 || dtype == DType::kFloat16;
+}
+
 struct Attention {
   Tensor query, key, value, mask, key_padding, cu_seqlens_q, cu_seqlens_k, seed;
   int64_t max_queries, max_keys;
@@ -59,5 +63,33 @@ struct Decode {
 struct ArgumentError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse_dtype() {
+  throw ArgumentError("a tensor has a dtype that this kernel does not take");
+}
+
+// For tensors that a kernel reads through pointers to one type. Absent ones pass.
+template <class... Tensors>
+void require_dtype(DType dtype, const Tensors&... tensors) {
+  if (((tensors && tensors.dtype != dtype) || ...)) refuse_dtype();
+}
+
+template <class... Tensors>
+void require_floats(const Tensors&... tensors) {
+  if (((tensors && !is_float(tensors.dtype)) || ...)) refuse_dtype();
+}
+
+inline void check_dtypes(const Tensor& out, const Attention& call) {
+  require_floats(out);
+  require_dtype(out.dtype, call.query, call.key, call.value);
+  require_dtype(DType::kBool, call.key_padding);
+  require_dtype(DType::kInt32, call.cu_seqlens_q, call.cu_seqlens_k);
+}
+
+inline void check_dtypes(const Tensor& out, const Decode& call) {
+  require_floats(out);
+  require_dtype(out.dtype, call.query, call.key_cache, call.value_cache, call.key, call.value);
+  require_dtype(DType::kInt32, call.lengths, call.cache_index);
+}
 
 }  // namespace tk

@@ -5,49 +5,31 @@
 #include <pybind11/pybind11.h>
 
 #include "tensor.h"
+#include "third_party/dlpack/dlpack.h"
 
 namespace tk::dlpack {
 
-// The memory layouts that version 1 of the DLPack ABI fixes.
-struct Description {
-  void* data;
-  int32_t device_type, device_id, ndim;
-  uint8_t type_code, type_bits;
-  uint16_t type_lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
-struct ExchangeTable {
-  uint32_t major_version, minor_version;
-  void *previous_table, *allocate, *export_owned, *import_owned;
-  int (*describe)(void* object, Description* out);
-  int (*current_stream)(int32_t device_type, int32_t device_id, void** out);
-};
-
-constexpr int32_t kCpu = 1, kCuda = 2;
-
-inline const ExchangeTable* table = nullptr;
+inline const DLPackExchangeAPI* api = nullptr;
 inline PyTypeObject* tensor_type = nullptr;
 
 inline void connect(const pybind11::module_& torch) {
   pybind11::object type = torch.attr("Tensor");
   pybind11::capsule capsule = type.attr("__dlpack_c_exchange_api__");
-  table = capsule.get_pointer<ExchangeTable>();
-  if (table->major_version != 1) throw pybind11::import_error("torch speaks an unknown DLPack ABI");
+  api = capsule.get_pointer<DLPackExchangeAPI>();
+  if (api->header.version.major != DLPACK_MAJOR_VERSION || !api->dltensor_from_py_object_no_sync)
+    throw pybind11::import_error("torch has a DLPack interface that this build cannot use");
   tensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 
-inline DType dtype_of(const Description& tensor) {
-  constexpr int kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6;
-  const int code = tensor.type_code, bits = tensor.type_bits;
-  if (code == kFloat && bits == 32) return DType::kFloat32;
-  if (code == kBFloat && bits == 16) return DType::kBFloat16;
-  if (code == kFloat && bits == 16) return DType::kFloat16;
-  if (code == kBool) return DType::kBool;
-  if (code == kInt && bits == 32) return DType::kInt32;
-  if (code == kInt && bits == 64) return DType::kInt64;
-  throw pybind11::type_error("the kernels do not take this dtype");
+inline DType dtype_of(const DLTensor& tensor) {
+  const int code = tensor.dtype.code, bits = tensor.dtype.bits;
+  if (code == kDLFloat && bits == 32) return DType::kFloat32;
+  if (code == kDLBfloat && bits == 16) return DType::kBFloat16;
+  if (code == kDLFloat && bits == 16) return DType::kFloat16;
+  if (code == kDLBool) return DType::kBool;
+  if (code == kDLInt && bits == 32) return DType::kInt32;
+  if (code == kDLInt && bits == 64) return DType::kInt64;
+  refuse_dtype();
 }
 
 // A storage resized to nothing, as FSDP leaves it, has a null base to which torch adds the offset.
@@ -61,11 +43,15 @@ inline bool is_freed(pybind11::handle object, const Tensor& tensor) {
 inline Tensor view(pybind11::handle object) {
   if (object.is_none()) return {};
   if (!PyObject_TypeCheck(object.ptr(), tensor_type)) throw pybind11::type_error("not a tensor");
-  Description found;
-  if (table->describe(object.ptr(), &found) != 0) throw pybind11::error_already_set();
-  const Tensor tensor{
-      static_cast<char*>(found.data) + found.byte_offset, dtype_of(found), found.ndim,
-      found.device_type == kCpu ? -1 : found.device_id,   found.shape,     found.strides};
+  DLTensor found;
+  if (api->dltensor_from_py_object_no_sync(object.ptr(), &found) != 0)
+    throw pybind11::error_already_set();
+  const Tensor tensor{static_cast<char*>(found.data) + found.byte_offset,
+                      dtype_of(found),
+                      found.ndim,
+                      found.device.device_type == kDLCPU ? -1 : found.device.device_id,
+                      found.shape,
+                      found.strides};
   if (tensor.numel() > 0 && is_freed(object, tensor))
     throw ArgumentError("a tensor's storage has been freed");
   return tensor;

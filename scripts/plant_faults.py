@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TRITON, TORCH = "transformer_kernels/backends/triton/", "transformer_kernels/backends/torch.py"
+TRITON = "transformer_kernels/backends/triton/attention/"
+TORCH = "transformer_kernels/backends/torch.py"
 # (back end, fault, file, right text, wrong text)
 FAULTS = [
     (
@@ -31,23 +32,30 @@ FAULTS = [
         "cpp",
         "gradient",
         "csrc/cpu/attention_backward.cpp",
-        "(load(grad) * kept - mean)",
-        "(load(grad) - mean)",
+        "(load(grad) * kept - delta)",
+        "(load(grad) - delta)",
     ),
     (
         "triton",
         "mask edge",
-        TRITON + "attention_tiles.py",
-        "at[1] <= at[0] + s.ahead",
-        "at[1] < at[0] + s.ahead",
+        TRITON + "scores.py",
+        "rows + seq.ahead + 1",
+        "rows + seq.ahead",
     ),
-    ("triton", "scale", TRITON + "attention_backward.py", "grad_key * scale", "grad_key"),
+    (
+        "triton",
+        "key mask edge",
+        TRITON + "backward_keys.py",
+        "columns - seq.ahead",
+        "columns - seq.ahead + 1",
+    ),
+    ("triton", "scale", TRITON + "backward_keys.py", "grad_k * gradient_scale(sizes, C)", "grad_k"),
     (
         "triton",
         "gradient",
-        TRITON + "attention_backward.py",
-        "grad_dropped * factors - mean",
-        "grad_dropped - mean",
+        TRITON + "gradients.py",
+        "kept_p * grad_p - p",
+        "p * grad_p - p",
     ),
     ("torch", "mask edge", TORCH, "ahead >= -call.left", "ahead > -call.left"),
     ("torch", "scale", TORCH, "key.mT * call.scale", "key.mT"),
@@ -68,9 +76,23 @@ SMALL_FAULTS = [
     (
         "triton",
         "key gradient",
-        TRITON + "attention_backward.py",
-        "grad_key * scale",
-        "grad_key * scale * 1.04",
+        TRITON + "backward_keys.py",
+        "grad_k * gradient_scale",
+        "grad_k * 1.04 * gradient_scale",
+    ),
+    (
+        "triton",
+        "query gradient",
+        TRITON + "backward_queries.py",
+        "acc *= gradient_scale",
+        "acc *= 1.04 * gradient_scale",
+    ),
+    (
+        "triton",
+        "value gradient",
+        TRITON + "backward_keys.py",
+        "grad_v * sizes",
+        "grad_v * 1.04 * sizes",
     ),
     (
         "torch",

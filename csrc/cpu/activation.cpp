@@ -1,4 +1,6 @@
 // The one pass that follows a linear layer's product: bias, activation and dropout.
+#include <string>
+
 #include "dropout.h"
 #include "kernels.h"
 #include "rows.h"
@@ -58,7 +60,8 @@ void with_activation(std::string_view name, bool drops, Body body) {
     if (name == "relu") return body(Relu{}, flag);
     if (name == "gelu") return body(Gated<NormalGate>{}, flag);
     if (name == "gelu_tanh") return body(Gated<TanhGate>{}, flag);
-    return body(Identity{}, flag);
+    if (name == "identity") return body(Identity{}, flag);
+    throw ArgumentError("unknown activation '" + std::string(name) + "'");
   });
 }
 

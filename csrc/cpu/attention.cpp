@@ -28,8 +28,8 @@ std::vector<Sequence> sequences_of(const Attention& call) {
   const auto add = [&](int64_t batch, int64_t first_query, int64_t queries, int64_t first_key,
                        int64_t keys) {
     const int64_t shift = call.lower_right ? keys - queries : 0;
-    sequences.push_back(
-        {batch, first_query, queries, first_key, keys, shift, 0, keys, false, nullptr});
+    sequences.push_back({batch, first_query, queries, first_key, keys, call.left - shift,
+                         call.right + shift, 0, keys, false, nullptr});
   };
   if (call.cu_seqlens_q) {
     check_offsets(call.cu_seqlens_q, all_queries, call.max_queries, "q");
@@ -102,13 +102,13 @@ void read_visible(Panel to, const Tensor& from, const Sequence& s, int64_t kv_he
   }
 }
 
-Masking::Masking(const Attention& call, int64_t most_keys)
+Scorer::Scorer(const Attention& call, int64_t most_keys)
     : call_(call),
       highest_(call.mask ? most_keys : 0),
       lowest_(call.mask ? most_keys : 0),
       bias_(call.mask ? kKeyTile : 0, kQueryBlock) {}
 
-void Masking::summarize_mask(const Block& block, int64_t begin, int64_t end) {
+void Scorer::summarize_mask(const Block& block, int64_t begin, int64_t end) {
   first_summarized_ = begin;
   const Matrix mask = block.tile(call_.mask, begin, end - begin);
   const int64_t rows = mask.stride == 0 ? 1 : mask.rows;
@@ -127,15 +127,15 @@ void Masking::summarize_mask(const Block& block, int64_t begin, int64_t end) {
   });
 }
 
-const std::vector<KeyTile>& Masking::plan(const Block& block, int alignment) {
+const std::vector<KeyTile>& Scorer::plan(const Block& block, int alignment) {
   const Sequence& s = block.sequence;
   const auto aligned = [&](int64_t key) { return key - (key - s.key_begin) % alignment; };
-  const int64_t begin = aligned(std::max(s.key_begin, block.begin + s.shift - call_.left));
-  const int64_t end = std::min(s.key_end, block.begin + block.queries + s.shift + call_.right);
+  const int64_t begin = aligned(s.first_visible(block.begin));
+  const int64_t end = s.visible_end(block.begin + block.queries);
   tiles_.clear();
   if (call_.mask && begin < end) summarize_mask(block, begin, end);
   const auto is_hidden = [&](int64_t key) {
-    return (s.has_holes && s.padding[key]) || (call_.mask && highest_[key - begin] == -kInfinity);
+    return s.is_hole(key) || (call_.mask && highest_[key - begin] == -kInfinity);
   };
   for (int64_t first = begin; first < end;) {
     if (is_hidden(first)) {
@@ -152,7 +152,7 @@ const std::vector<KeyTile>& Masking::plan(const Block& block, int alignment) {
   return tiles_;
 }
 
-void Masking::apply(Panel scores, const Block& block, KeyTile tile) const {
+void Scorer::apply_masks(Panel scores, const Block& block, KeyTile tile) const {
   const int64_t lanes = block.vecs() * kLanes;
   if (call_.mask) {
     const float* highest = highest_ + (tile.begin - first_summarized_);
@@ -177,10 +177,11 @@ void Masking::apply(Panel scores, const Block& block, KeyTile tile) const {
   apply_band(scores, block, tile);
 }
 
-void Masking::apply_band(Panel scores, const Block& block, KeyTile tile) const {
+void Scorer::apply_band(Panel scores, const Block& block, KeyTile tile) const {
   // Row r of the tile is seen by the lanes from earliest + r to latest + r.
-  const int64_t diagonal = tile.begin - block.sequence.shift - block.begin;
-  const int64_t earliest = diagonal - call_.right, latest = diagonal + call_.left;
+  const int64_t diagonal = tile.begin - block.begin;
+  const int64_t earliest = diagonal - block.sequence.ahead,
+                latest = diagonal + block.sequence.behind;
   const Vec hidden = splat(-kInfinity);
   for (int64_t row = std::max<int64_t>(0, 1 - earliest); row < tile.keys; ++row) {
     for (int64_t i = 0; i < std::min(earliest + row, block.queries); i += kLanes) {

@@ -21,12 +21,17 @@ constexpr int kKeyTile = 128;  // a tile's scores then fit L1
 // One entry of a dense batch, or one stretch of a packed one.
 struct Sequence {
   int64_t batch, first_query, queries, first_key, keys;
-  int64_t shift;  // of the band
+  int64_t behind, ahead;  // the band: query i sees the keys from i - behind to i + ahead
   // Key padding leaves nothing outside [key_begin, key_end), and `has_holes` if it hides any
   // within.
   int64_t key_begin, key_end;
   bool has_holes;
   const bool* padding;
+
+  bool is_hole(int64_t key) const { return has_holes && padding[key]; }
+  // The keys that the band and the padding's ends leave to the queries from `begin` to `end`.
+  int64_t first_visible(int64_t begin) const { return std::max(key_begin, begin - behind); }
+  int64_t visible_end(int64_t end) const { return std::min(key_end, end + ahead); }
 
   Matrix query_rows(const Tensor& tensor, int64_t head, int64_t begin, int64_t count) const {
     return rows_of(tensor, head, first_query + begin, count);
@@ -100,17 +105,40 @@ struct KeyTile {
   int64_t begin, keys;
 };
 
-// Applies the band, the key padding and the mask to one block's scores, for one thread.
-class Masking {
+// Forms scores for one thread. Forward and backward take every option through this class.
+class Scorer {
  public:
-  Masking(const Attention& call, int64_t most_keys);
+  Scorer(const Attention& call, int64_t most_keys);
 
   // The tiles in which some query of the block sees a key. They start a multiple of `alignment`
   // after the sequence's key_begin.
   const std::vector<KeyTile>& plan(const Block& block, int alignment);
-  void apply(Panel scores, const Block& block, KeyTile tile) const;
+
+  // The scores of a planned tile, whose first key is the first row of `keys`.
+  template <bool Pairs>
+  TK_INLINE void compute(Panel scores, Panel keys, Panel queries, const Block& block, KeyTile tile,
+                         Lookahead& ahead) const {
+    multiply<Pairs>(scores, keys.as_left(), queries, tile.keys, block.vecs(),
+                    Operand<Pairs>::depth(call_.key.size(3)), Update::assign(call_.scale), ahead);
+    apply_masks(scores, block, tile);
+  }
+
+  // For queries taken one at a time: the mask and the band as a bias, on a tile that has no holes.
+  static void read_bias(float* bias, const Attention& call, const Sequence& s, int64_t head,
+                        int64_t query, KeyTile tile) {
+    if (call.mask) {
+      const int64_t offset = s.query_rows(call.mask, head, query, 1).offset + tile.begin;
+      with_mask(call.mask, [&](const auto* mask) { convert(bias, mask + offset, tile.keys); });
+    } else {
+      fill(bias, tile.keys, 0);
+    }
+    const int64_t end = std::clamp<int64_t>(s.visible_end(query + 1) - tile.begin, 0, tile.keys);
+    fill(bias, std::clamp<int64_t>(s.first_visible(query) - tile.begin, 0, tile.keys), -kInfinity);
+    fill(bias + end, tile.keys - end, -kInfinity);
+  }
 
  private:
+  void apply_masks(Panel scores, const Block& block, KeyTile tile) const;
   void summarize_mask(const Block& block, int64_t begin, int64_t end);
   void apply_band(Panel scores, const Block& block, KeyTile tile) const;
 

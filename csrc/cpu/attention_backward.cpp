@@ -38,7 +38,7 @@ class Backward {
         dim_(call.key.size(3)),
         value_dim_(call.value.size(3)),
         dropout_(call.seed, call.dropout_p),
-        masking_(call, work.most_keys),
+        scorer_(call, work.most_keys),
         keys_(work.most_keys, dim_),
         values_(work.most_keys, value_dim_),
         queries_(kQueryBlock, dim_),
@@ -78,7 +78,7 @@ class Backward {
   static constexpr auto depth = Operand<Pairs>::depth;
 
   void differentiate(const Block& block, const KeyGradients& grads, const Tensor& grad_mask) {
-    const std::vector<KeyTile>& tiles = masking_.plan(block, Pairs ? 2 : 1);
+    const std::vector<KeyTile>& tiles = scorer_.plan(block, Pairs ? 2 : 1);
     if (tiles.empty()) return write_zeros(block.rows(tensors_.grad_query));
     const int64_t count = block.queries, vecs = block.vecs(), lanes = vecs * kLanes;
     read_rows(queries_, block.rows(call_.query));
@@ -93,9 +93,7 @@ class Backward {
 
     for (const KeyTile& tile : tiles) {
       const int64_t first = tile.begin - block.sequence.key_begin, keys = tile.keys;
-      multiply<Pairs>(scores_, keys_along_.from_row(first).as_left(), queries_t, keys, vecs,
-                      depth(dim_), Update::assign(call_.scale), ahead_);
-      masking_.apply(scores_, block, tile);
+      scorer_.compute<Pairs>(scores_, keys_along_.from_row(first), queries_t, block, tile, ahead_);
       multiply<Pairs>(grad_scores_, values_along_.from_row(first).as_left(), grad_outs_t, keys,
                       vecs, depth(value_dim_), Update::assign(), ahead_);
       if (tensors_.grad_weights) {
@@ -122,18 +120,18 @@ class Backward {
     write_transposed(block.rows(tensors_.grad_query), grad_queries_t_, scales);
   }
 
-  // Forward's softmax statistics, and each query's mean of its weights' gradients under them.
+  // Forward's softmax statistics, and `delta`: each query's sum of weights times their gradients.
   void read_row_terms(const Block& block) {
     const Panel outs_t = grad_queries_t_;  // free until the first tile
     read_transposed(outs_t, block.rows(tensors_.out));
     for_each_vec(block.queries, [&](int64_t i, auto part) {
-      store(top_ + i, load(block.stats(tensors_.stats, 0) + i, part));
-      store(inverse_total_ + i, load(block.stats(tensors_.stats, 1) + i, part));
-      Vec mean{};
+      store(row_max_ + i, load(block.stats(tensors_.stats, 0) + i, part));
+      store(inverse_sum_ + i, load(block.stats(tensors_.stats, 1) + i, part));
+      Vec delta{};
       for (int64_t d = 0; d < value_dim_; ++d) {
-        mean += load(outs_t.row(d) + i) * load(grad_outs_t_.row(d) + i);
+        delta += load(outs_t.row(d) + i) * load(grad_outs_t_.row(d) + i);
       }
-      store(mean_ + i, mean);
+      store(delta_ + i, delta);
     });
     if (!tensors_.grad_weights) return;
     const Matrix rows = block.rows(tensors_.weights);
@@ -141,7 +139,7 @@ class Backward {
       const auto* grads = static_cast<decltype(weights)>(tensors_.grad_weights.data);
       for (int64_t row = 0; row < rows.rows; ++row) {
         const int64_t start = rows.offset + row * rows.stride;
-        mean_[row] += row_sum(rows.columns, [&](int64_t i, auto part) TK_LAMBDA {
+        delta_[row] += reduce_sum(rows.columns, [&](int64_t i, auto part) TK_LAMBDA {
           return load(weights + start + i, part) * load(grads + start + i, part);
         });
       }
@@ -154,14 +152,15 @@ class Backward {
     const Dropout dropout = dropout_;
     const Panel scores = scores_, grad_scores = grad_scores_;
     for (int64_t i = 0; i < block.queries; i += kLanes) {
-      const Vec top = load(top_ + i), inverse = load(inverse_total_ + i), mean = load(mean_ + i);
+      const Vec row_max = load(row_max_ + i), inverse = load(inverse_sum_ + i),
+                delta = load(delta_ + i);
       const auto hash = Drops ? block.dropout_rows(dropout, call_.query, i) : Dropout::Rows{};
       for (int64_t key = 0; key < tile.keys; ++key) {
         float *score = scores.row(key) + i, *grad = grad_scores.row(key) + i;
-        const Vec weight = exp(load(score) - top) * inverse;
+        const Vec weight = exp(load(score) - row_max) * inverse;
         const Vec kept = Drops ? dropout.factors(hash, tile.begin + key) : splat(1);
         store(score, weight * kept);
-        store(grad, weight * (load(grad) * kept - mean));
+        store(grad, weight * (load(grad) * kept - delta));
       }
     }
   }
@@ -171,7 +170,7 @@ class Backward {
   const Attention& call_;
   const int64_t dim_, value_dim_;
   const Dropout dropout_;
-  Masking masking_;
+  Scorer scorer_;
   Lookahead ahead_;
   OwnedPanel keys_, values_, queries_, grad_outs_;
   OwnedPanel queries_t_, grad_outs_t_, grad_queries_t_;  // transposed: the lanes are queries
@@ -179,7 +178,7 @@ class Backward {
   Operand<Pairs> key_operands_[2], value_operand_, query_operands_[2], grad_out_operands_[2];
   Operand<Pairs> tile_operand_;
   Panel keys_along_{}, keys_down_{}, values_along_{};
-  alignas(64) float top_[kQueryBlock], inverse_total_[kQueryBlock], mean_[kQueryBlock];
+  alignas(64) float row_max_[kQueryBlock], inverse_sum_[kQueryBlock], delta_[kQueryBlock];
 };
 
 // Units that add into the same slice of the mask's gradient form a team, which one thread runs.
@@ -243,6 +242,7 @@ void run_split_units(const Workload& work, const Tensors& tensors, const Attenti
 void attention_backward(int threads, Out grad_query, Out grad_key, Out grad_value, Out grad_mask,
                         In grad_out, In grad_weights, In out, In stats, In weights,
                         const Attention& call) {
+  check_dtypes(grad_out, call);
   const Workload work(threads, call);
   const Tensors tensors{grad_query,   grad_key, grad_value, grad_out,
                         grad_weights, out,      stats,      weights};

@@ -1,4 +1,4 @@
-// A thread owns one key head of one sequence. Each block of queries walks its visible key tiles
+// A thread owns one key head of one sequence. Each block of queries visits its visible key tiles
 // with an online softmax, so nothing grows with the square of the length.
 #include "attention.h"
 
@@ -17,13 +17,13 @@ class Forward {
         dim_(call.key.size(3)),
         value_dim_(call.value.size(3)),
         dropout_(call.seed, call.dropout_p),
-        masking_(call, work.most_keys),
+        scorer_(call, work.most_keys),
         keys_(work.most_keys, dim_),
         values_(work.most_keys, value_dim_),
         queries_(dim_, kQueryBlock),
         scores_(weights ? work.most_keys : kKeyTile, kQueryBlock),
-        tile_tops_(weights ? ceil_div(work.most_keys, kKeyTile) : 0, kQueryBlock),
-        sums_(value_dim_, kQueryBlock),
+        tile_maxima_(weights ? ceil_div(work.most_keys, kKeyTile) : 0, kQueryBlock),
+        acc_(value_dim_, kQueryBlock),
         key_operand_(work.most_keys, dim_),
         value_operand_(work.most_keys, value_dim_),
         query_operand_(dim_, kQueryBlock),
@@ -47,37 +47,35 @@ class Forward {
 
   void attend(const Block& block, Panel keys, Panel values) {
     const int64_t vecs = block.vecs(), lanes = vecs * kLanes;
-    const std::vector<KeyTile>& tiles = masking_.plan(block, Pairs ? 2 : 1);
+    const std::vector<KeyTile>& tiles = scorer_.plan(block, Pairs ? 2 : 1);
     read_transposed(queries_, block.rows(call_.query));
     const Panel queries = query_operand_.down_rows(queries_, dim_, lanes);
-    fill(top_, lanes, -kInfinity);
-    fill(total_, lanes, 0);
+    fill(row_max_, lanes, -kInfinity);
+    fill(row_sum_, lanes, 0);
     for (size_t index = 0; index < tiles.size(); ++index) {
       const KeyTile tile = tiles[index];
       const int64_t first = tile.begin - block.sequence.key_begin;
       const Panel scores = scores_.from_row(weights_ ? first : 0);
-      multiply<Pairs>(scores, keys.from_row(first).as_left(), queries, tile.keys, vecs, depth(dim_),
-                      Update::assign(call_.scale), ahead_);
-      masking_.apply(scores, block, tile);
+      scorer_.compute<Pairs>(scores, keys.from_row(first), queries, block, tile, ahead_);
       with_flag(bool(dropout_), [&](auto drops) { exponentiate<drops>(scores, block, tile); });
-      if (weights_) convert(tile_tops_.row(index), top_, lanes);
-      multiply<Pairs>(sums_, values.from_row(depth(first)).transposed(),
+      if (weights_) convert(tile_maxima_.row(index), row_max_, lanes);
+      multiply<Pairs>(acc_, values.from_row(depth(first)).transposed(),
                       score_operand_.down_rows(scores, tile.keys, lanes), value_dim_, vecs,
                       depth(tile.keys), index == 0 ? Update::assign() : Update::add(factors_),
                       ahead_);
     }
 
     for (int64_t i = 0; i < lanes; i += kLanes) {
-      store(top_ + i, finite_or_zero(load(top_ + i)));
-      store(total_ + i, reciprocal_or_zero(load(total_ + i)));
-      store(factors_ + i, load(total_ + i) * dropout_.scale());
+      store(row_max_ + i, finite_or_zero(load(row_max_ + i)));
+      store(row_sum_ + i, reciprocal_or_zero(load(row_sum_ + i)));
+      store(factors_ + i, load(row_sum_ + i) * dropout_.scale());
     }
     if (stats_) {
-      convert(block.stats(stats_, 0), top_, block.queries);
-      convert(block.stats(stats_, 1), total_, block.queries);
+      convert(block.stats(stats_, 0), row_max_, block.queries);
+      convert(block.stats(stats_, 1), row_sum_, block.queries);
     }
     tiles.empty() ? write_zeros(block.rows(out_))
-                  : write_transposed(block.rows(out_), sums_, factors_);
+                  : write_transposed(block.rows(out_), acc_, factors_);
     if (weights_) write_weights(block, tiles);
   }
 
@@ -86,14 +84,14 @@ class Forward {
   void exponentiate(const Panel scores, const Block& block, const KeyTile tile) {
     const Dropout dropout = dropout_;
     for (int64_t i = 0; i < block.queries; i += kLanes) {
-      const Vec old_top = load(top_ + i);
-      Vec top = old_top, other_top = old_top;
+      const Vec old_max = load(row_max_ + i);
+      Vec row_max = old_max, other_max = old_max;
       for (int64_t key = 0; key < tile.keys; key += 2) {
-        top = max(load(scores.row(key) + i), top);
-        other_top = max(load(scores.row(std::min(key + 1, tile.keys - 1)) + i), other_top);
+        row_max = max(load(scores.row(key) + i), row_max);
+        other_max = max(load(scores.row(std::min(key + 1, tile.keys - 1)) + i), other_max);
       }
-      top = max(top, other_top);
-      const Vec base = finite_or_zero(top), factor = exp(old_top - base);
+      row_max = max(row_max, other_max);
+      const Vec base = finite_or_zero(row_max), factor = exp(old_max - base);
       const auto hash = Drops ? block.dropout_rows(dropout, call_.query, i) : Dropout::Rows{};
       const auto power_of = [&](int64_t key) TK_LAMBDA {
         float* at = scores.row(key) + i;
@@ -101,26 +99,26 @@ class Forward {
         store(at, Drops ? zero_unless(dropout.keeps(hash, tile.begin + key), power) : power);
         return power;
       };
-      Vec total{};
+      Vec row_sum{};
       int64_t key = 0;
       for (; key + 4 <= tile.keys; key += 4) {
-        total += (power_of(key) + power_of(key + 1)) + (power_of(key + 2) + power_of(key + 3));
+        row_sum += (power_of(key) + power_of(key + 1)) + (power_of(key + 2) + power_of(key + 3));
       }
-      for (; key < tile.keys; ++key) total += power_of(key);
-      store(top_ + i, top);
-      store(total_ + i, load(total_ + i) * factor + total);
+      for (; key < tile.keys; ++key) row_sum += power_of(key);
+      store(row_max_ + i, row_max);
+      store(row_sum_ + i, load(row_sum_ + i) * factor + row_sum);
       store(factors_ + i, factor);
     }
   }
 
-  // Each tile's powers were kept, relative to the top score at the time.
+  // Each tile's exponentials were kept, relative to the running maximum after that tile.
   void write_weights(const Block& block, const std::vector<KeyTile>& tiles) {
     int64_t written = 0;
     for (size_t index = 0; index < tiles.size(); ++index) {
       const KeyTile tile = tiles[index];
-      float* factors = tile_tops_.row(index);
+      float* factors = tile_maxima_.row(index);
       for (int64_t i = 0; i < block.queries; i += kLanes) {
-        store(factors + i, exp(load(factors + i) - load(top_ + i)) * load(factors_ + i));
+        store(factors + i, exp(load(factors + i) - load(row_max_ + i)) * load(factors_ + i));
       }
       if (written < tile.begin) write_zeros(block.tile(weights_, written, tile.begin - written));
       write_transposed(block.tile(weights_, tile.begin, tile.keys),
@@ -136,16 +134,17 @@ class Forward {
   const Attention& call_;
   const int64_t dim_, value_dim_;
   const Dropout dropout_;
-  Masking masking_;
+  Scorer scorer_;
   Lookahead ahead_;
-  OwnedPanel keys_, values_, queries_, scores_, tile_tops_, sums_;
+  OwnedPanel keys_, values_, queries_, scores_, tile_maxima_, acc_;
   Operand<Pairs> key_operand_, value_operand_, query_operand_, score_operand_;
-  alignas(64) float top_[kQueryBlock], total_[kQueryBlock], factors_[kQueryBlock];
+  alignas(64) float row_max_[kQueryBlock], row_sum_[kQueryBlock], factors_[kQueryBlock];
 };
 
 }  // namespace
 
 void attention_forward(int threads, Out out, Out stats, Out weights, const Attention& call) {
+  check_dtypes(out, call);
   const Workload work(threads, call);
   const int64_t queries = call.cu_seqlens_q ? call.max_queries : call.query.size(2);
   if (queries <= kLanes / 2 && !stats && !weights && !call.seed) {

@@ -11,12 +11,15 @@ namespace tk::TK_ISA {
 
 void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In target, In class_weight,
                    In grad_losses, float label_smoothing, int64_t ignore_index) {
+  require_dtype(DType::kInt64, target);
+  require_dtype(DType::kFloat32, losses, grad_losses);
   const int64_t classes = logits.size(-1), rows = logits.rows();
   const Parameter class_weights(class_weight, 1);
   const auto weight = class_weights.view();
   const float spread = label_smoothing / classes;
-  const float spread_mass =
-      spread * row_sum(classes, [&](int64_t i, auto part) TK_LAMBDA { return weight.at(i, part); });
+  const float spread_mass = spread * reduce_sum(classes, [&](int64_t i, auto part) TK_LAMBDA {
+                              return weight.at(i, part);
+                            });
   share_tasks(threads_for(threads, rows, rows * classes), rows, [&] {
     return [=, inputs = Rows(logits), grads = Rows(grad_logits),
             buffer = Buffer(classes)](int64_t row) mutable {
@@ -32,28 +35,28 @@ void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In targe
                                 std::to_string(classes) + " classes");
       }
       const float* x = inputs.read(row);
-      const float top =
-          row_max(classes, [&](int64_t i, auto part) TK_LAMBDA { return load(x + i, part); });
+      const float row_max =
+          reduce_max(classes, [&](int64_t i, auto part) TK_LAMBDA { return load(x + i, part); });
       const Prefetch next = inputs.after(row);
-      const float total = row_sum(classes, [&](int64_t i, auto part) TK_LAMBDA {
+      const float row_sum = reduce_sum(classes, [&](int64_t i, auto part) TK_LAMBDA {
         next(i);
-        const Vec power = exp(load(x + i, part) - top);
+        const Vec power = exp(load(x + i, part) - row_max);
         store(powers + i, power);
         return power;
       });
       const float target_mass = (1 - label_smoothing) * weight[label];
       const float mass = target_mass + spread_mass;
-      float loss = mass * std::log(total) + target_mass * (top - x[label]);
+      float loss = mass * std::log(row_sum) + target_mass * (row_max - x[label]);
       if (label_smoothing > 0) {
-        loss += spread * row_sum(classes, [&](int64_t i, auto part) TK_LAMBDA {
-                  return (top - load(x + i, part)) * weight.at(i, part);
+        loss += spread * reduce_sum(classes, [&](int64_t i, auto part) TK_LAMBDA {
+                  return (row_max - load(x + i, part)) * weight.at(i, part);
                 });
       }
       losses.as<float>()[row] = loss;
       if (!dx) return;
 
       const float upstream = grad_losses.as<float>()[row];
-      const float per_power = upstream * mass / total, per_weight = upstream * spread;
+      const float per_power = upstream * mass / row_sum, per_weight = upstream * spread;
       for_each_vec(classes, [&](int64_t i, auto part) TK_LAMBDA {
         store(dx + i, load(powers + i) * per_power - weight.at(i, part) * per_weight, part);
       });

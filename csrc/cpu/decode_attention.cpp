@@ -29,33 +29,35 @@ class Queries {
         value_dim_(value_dim),
         scale_(scale),
         queries_(count, dim),
-        sums_(count, value_dim),
-        top_(count),
-        total_(count) {}
+        acc_(count, value_dim),
+        row_max_(count),
+        row_sum_(count) {}
 
   void start(int64_t slot, const Matrix& query) {
     read_rows(queries_.from_row(slot), query);
-    fill(sums_.row(slot), sums_.stride, 0);
-    top_[slot] = -kInfinity, total_[slot] = 0;
+    fill(acc_.row(slot), acc_.stride, 0);
+    row_max_[slot] = -kInfinity, row_sum_[slot] = 0;
   }
 
   // `bias`, if given, has an entry for each key of the list.
   template <class T>
   void attend(int64_t slot, const KeyList<T>& list, const float* bias) {
     alignas(64) float scores[kKeyTile];
-    const float old_top = top_[slot];
-    const float top = std::max(old_top, row_max(list.count, [&](int64_t i, auto part) TK_LAMBDA {
-                                 Vec score = dot_products(queries_.row(slot), list, i) * scale_;
-                                 if (bias) score = add_bias(score, load(bias + i, part));
-                                 store(scores + i, score);
-                                 return score;
-                               }));
-    const Vec base = finite_or_zero(splat(top)), factor = exp(old_top - base);
-    top_[slot] = top;
-    total_[slot] = total_[slot] * factor[0] + row_sum(list.count, [&](int64_t i, auto) TK_LAMBDA {
-                     store(scores + i, exp(load(scores + i) - base));
-                     return load(scores + i);
-                   });
+    const float old_max = row_max_[slot];
+    const float row_max =
+        std::max(old_max, reduce_max(list.count, [&](int64_t i, auto part) TK_LAMBDA {
+                   Vec score = dot_products(queries_.row(slot), list, i) * scale_;
+                   if (bias) score = add_bias(score, load(bias + i, part));
+                   store(scores + i, score);
+                   return score;
+                 }));
+    const Vec base = finite_or_zero(splat(row_max)), factor = exp(old_max - base);
+    row_max_[slot] = row_max;
+    row_sum_[slot] =
+        row_sum_[slot] * factor[0] + reduce_sum(list.count, [&](int64_t i, auto) TK_LAMBDA {
+          store(scores + i, exp(load(scores + i) - base));
+          return load(scores + i);
+        });
     int64_t i = 0;
     for (; i + 8 * kLanes <= value_dim_; i += 8 * kLanes)
       add_values<8>(slot, list, scores, factor, i, Whole{});
@@ -69,7 +71,7 @@ class Queries {
   }
 
   void finish(int64_t slot, const Matrix& out) const {
-    write_rows(out, sums_.from_row(slot), total_[slot] == 0 ? 0 : 1 / total_[slot]);
+    write_rows(out, acc_.from_row(slot), row_sum_[slot] == 0 ? 0 : 1 / row_sum_[slot]);
   }
 
  private:
@@ -101,15 +103,15 @@ class Queries {
       TK_UNROLL for (int v = 0; v < Vecs; ++v) sums[v] +=
           weights[key] * load(value + v * kLanes, part);
     }
-    float* to = sums_.row(slot) + column;
+    float* to = acc_.row(slot) + column;
     TK_UNROLL for (int v = 0; v < Vecs; ++v)
         store(to + v * kLanes, load(to + v * kLanes) * factor + sums[v]);
   }
 
   const int64_t dim_, value_dim_;
   const float scale_;
-  OwnedPanel queries_, sums_;
-  Buffer top_, total_;
+  OwnedPanel queries_, acc_;
+  Buffer row_max_, row_sum_;
 };
 
 template <class T>
@@ -180,21 +182,6 @@ void decode_unit(Queries& queries, const Tensor& out, const Decode& call, int64_
     queries.finish(g, token_of(out, sequence, kv_head * group + g));
 }
 
-// The bias of `count` keys for one query: the mask, and the band.
-void read_bias(float* bias, const Attention& call, const Sequence& s, int64_t head, int64_t query,
-               int64_t first, int64_t count) {
-  if (call.mask) {
-    const int64_t offset = s.query_rows(call.mask, head, query, 1).offset + first;
-    with_mask(call.mask, [&](const auto* mask) { convert(bias, mask + offset, count); });
-  } else {
-    fill(bias, count, 0);
-  }
-  const int64_t diagonal = query + s.shift - first;
-  const int64_t end = std::clamp<int64_t>(diagonal + call.right + 1, 0, count);
-  fill(bias, std::clamp<int64_t>(diagonal - call.left, 0, count), -kInfinity);
-  fill(bias + end, count - end, -kInfinity);
-}
-
 template <class T>
 void attend_unit(Queries& queries, const Tensor& out, const Attention& call, const Sequence& s,
                  int64_t kv_head) {
@@ -207,11 +194,11 @@ void attend_unit(Queries& queries, const Tensor& out, const Attention& call, con
   for_each_query([&](int64_t slot, int64_t head, int64_t query) {
     queries.start(slot, s.query_rows(call.query, head, query, 1));
   });
-  const int64_t end = std::min(s.key_end, s.queries + s.shift + call.right);
-  for (int64_t first = std::max(s.key_begin, s.shift - call.left); first < end;) {
+  const int64_t end = s.visible_end(s.queries);
+  for (int64_t first = s.first_visible(0); first < end;) {
     KeyList<T> list;
     for (int64_t key = first; key < std::min(end, first + kKeyTile); ++key, ++list.count) {
-      if (s.has_holes && s.padding[key]) break;
+      if (s.is_hole(key)) break;
       list.keys[list.count] = vector_at<T>(call.key, s.batch, kv_head, s.first_key + key);
       list.values[list.count] = vector_at<T>(call.value, s.batch, kv_head, s.first_key + key);
     }
@@ -219,7 +206,7 @@ void attend_unit(Queries& queries, const Tensor& out, const Attention& call, con
     if (list.count > 0) {
       for_each_query([&](int64_t slot, int64_t head, int64_t query) {
         alignas(64) float bias[kKeyTile];
-        read_bias(bias, call, s, head, query, first, list.count);
+        Scorer::read_bias(bias, call, s, head, query, {first, list.count});
         const auto is_hidden = [](float value) { return value == -kInfinity; };
         if (!std::all_of(bias, bias + list.count, is_hidden)) queries.attend(slot, list, bias);
       });
@@ -234,6 +221,7 @@ void attend_unit(Queries& queries, const Tensor& out, const Attention& call, con
 }  // namespace
 
 void decode_attention(int threads, Out out, const Decode& call) {
+  check_dtypes(out, call);
   const int64_t heads = out.size(1), kv_heads = call.key_cache.size(1),
                 units = out.size(0) * kv_heads;
   const int64_t dim = call.query.size(2), value_dim = out.size(2);

@@ -54,7 +54,7 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
           }
 
           const auto moments_around = [&](float centre) TK_LAMBDA {
-            const auto [sum, squares] = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
+            const auto [sum, squares] = reduce_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
               const Vec offset = load(x + i, part) - centre;
               return TwoVecs{offset, offset * offset};
             });
@@ -63,8 +63,7 @@ void layer_norm_forward(int threads, Out out, Out total, Out stats, In input, In
           };
           float mean, variance;
           std::tie(mean, variance) = moments_around(0);
-          // Around zero, a mean that is not small beside the deviation cancels the variance's
-          // digits.
+          // Moments about zero lose the variance to cancellation when the mean is large.
           if (!(4 * mean * mean <= variance)) std::tie(mean, variance) = moments_around(mean);
           const float inverse = 1 / std::sqrt(std::max(variance, 0.0f) + eps);
           if (stats) stats.as<float>()[2 * row] = mean, stats.as<float>()[2 * row + 1] = inverse;
@@ -101,7 +100,7 @@ void layer_norm_backward(int threads, Out grad_input, Out grad_residual, Out gra
           const float *dy = grad_outs.read(row), *x = totals.read(row);
           const float mean = stats.as<float>()[2 * row], inverse = stats.as<float>()[2 * row + 1];
           const Prefetch next_dy = grad_outs.after(row), next_x = totals.after(row);
-          const auto sums = row_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
+          const auto sums = reduce_sums(width, [&](int64_t i, auto part) TK_LAMBDA {
             if (width <= kWidestPrefetched) next_dy(i);
             const Vec grad = load(dy + i, part), scale = gain.at(i, part);
             const Vec weighted = grad * ((load(x + i, part) - mean) * inverse);

@@ -58,8 +58,8 @@ void add_transposed(const Matrix& to, Panel from) {
   float* const data = to.tensor.as<float>() + to.offset;
   if (to.stride == 0) {  // all rows are one, and summing them first rounds less
     for (int64_t column = 0; column < to.columns; ++column) {
-      data[column] +=
-          row_sum(to.rows, [&](int64_t i, auto) TK_LAMBDA { return load(from.row(column) + i); });
+      data[column] += reduce_sum(
+          to.rows, [&](int64_t i, auto) TK_LAMBDA { return load(from.row(column) + i); });
     }
     return;
   }

@@ -13,10 +13,10 @@ struct Range {
   }
 };
 
-// Part `index` of `parts` near-equal parts of `total`, cut at multiples of `unit`.
-inline Range part_of(int64_t total, int64_t unit, int64_t index, int64_t parts) {
+// Part `index` of `parts` near-equal parts of `length`, cut at multiples of `unit`.
+inline Range part_of(int64_t length, int64_t unit, int64_t index, int64_t parts) {
   const auto cut = [&](int64_t i) {
-    return std::min(total, ceil_div(total, unit) * i / parts * unit);
+    return std::min(length, ceil_div(length, unit) * i / parts * unit);
   };
   return {cut(index), cut(index + 1) - cut(index)};
 }

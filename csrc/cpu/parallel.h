@@ -18,15 +18,16 @@ class Buffer {
   explicit Buffer(int64_t count = 0) {
     if (count == 0) return;
     // By hand, because aligned allocation misses the allocator's per-thread cache.
-    size_t space = round_up(count, kLine) * sizeof(float) + kLine * sizeof(float);
+    size_t space =
+        round_up(count, kCacheLineFloats) * sizeof(float) + kCacheLineFloats * sizeof(float);
     memory_.reset(new char[space]);
     void* start = memory_.get();
-    data_ = static_cast<float*>(std::align(kLine * sizeof(float), 1, start, space));
+    data_ = static_cast<float*>(std::align(kCacheLineFloats * sizeof(float), 1, start, space));
   }
   operator float*() const { return data_; }
 
  private:
-  static constexpr int64_t kLine = 16;
+  static constexpr int64_t kCacheLineFloats = 16;
   std::unique_ptr<char[]> memory_;
   float* data_ = nullptr;
 };

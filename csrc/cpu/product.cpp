@@ -28,7 +28,7 @@ struct Factor {
   }
 };
 
-// The division into tasks that should end soonest.
+// The division into tasks that has the lowest estimated time.
 struct Grid {
   Grid(int threads, int64_t rows, int64_t columns, int64_t slab_depth) {
     // Reading an operand costs about as much as multiplying it by so many more rows or columns.
@@ -152,6 +152,8 @@ class Worker {
 }  // namespace
 
 void product(int threads, Out out, In left, In right, In bias, bool accumulates) {
+  require_floats(out, left, bias);
+  require_dtype(left.dtype, right);
   const int64_t rows = out.size(0), columns = out.size(1), depth = left.size(1);
   const OwnedPanel biases(1, columns);
   bias ? read_rows(biases, {bias, 0, 0, 1, columns}) : fill(biases.data, biases.stride, 0);

@@ -14,7 +14,8 @@ template <class Body>
 TK_INLINE void with_floats(const Tensor& tensor, Body body) {
   if (tensor.dtype == DType::kFloat32) return body(tensor.as<float>());
   if (tensor.dtype == DType::kBFloat16) return body(tensor.as<BFloat16>());
-  return body(tensor.as<Float16>());
+  if (tensor.dtype == DType::kFloat16) return body(tensor.as<Float16>());
+  refuse_dtype();
 }
 
 template <class Body>
@@ -130,7 +131,7 @@ class Parameter {
 };
 
 // The gradient of a weight or bias. Each thread adds a few rows into `recent` and then folds that
-// into its own total, which keeps the rounding error of a long sum small.
+// into its own sum, which keeps the rounding error of a long sum small.
 class ColumnSums {
  public:
   ColumnSums(int shares, int64_t width)
@@ -142,9 +143,9 @@ class ColumnSums {
   }
   void finish_row(int share, int64_t row, int64_t end) {
     if ((row + 1) % kRowsPerFold != 0 && row + 1 != end) return;
-    float *from = recent(share), *total = from + stride_;
+    float *from = recent(share), *sum = from + stride_;
     for (int64_t i = 0; i < width_; i += kLanes) {
-      store(total + i, load(total + i) + load(from + i));
+      store(sum + i, load(sum + i) + load(from + i));
       store(from + i, Vec{});
     }
   }
@@ -152,9 +153,9 @@ class ColumnSums {
     if (!out) return;
     with_floats(out, [&](auto* data) {
       for_each_vec(width_, [&](int64_t i, auto part) {
-        Vec total{};
-        for (int share = 0; share < shares_; ++share) total += load(recent(share) + stride_ + i);
-        store(data + i, total, part);
+        Vec sum{};
+        for (int share = 0; share < shares_; ++share) sum += load(recent(share) + stride_ + i);
+        store(data + i, sum, part);
       });
     });
   }
@@ -175,7 +176,7 @@ struct TwoVecs {
 // Sums both of terms(offset, part) over a row, a stretch at a time so that wide rows lose no
 // accuracy.
 template <class Terms>
-TK_INLINE std::pair<float, float> row_sums(int64_t count, Terms terms) {
+TK_INLINE std::pair<float, float> reduce_sums(int64_t count, Terms terms) {
   constexpr int64_t kStretch = 32 * kChains * kLanes;
   Vec first{}, second{};
   for (int64_t start = 0; start < count; start += kStretch) {
@@ -191,14 +192,15 @@ TK_INLINE std::pair<float, float> row_sums(int64_t count, Terms terms) {
 }
 
 template <class Term>
-TK_INLINE float row_sum(int64_t count, Term term) {
-  return row_sums(count, [&](int64_t i, auto part) TK_LAMBDA { return TwoVecs{term(i, part), {}}; })
+TK_INLINE float reduce_sum(int64_t count, Term term) {
+  return reduce_sums(count,
+                     [&](int64_t i, auto part) TK_LAMBDA { return TwoVecs{term(i, part), {}}; })
       .first;
 }
 
 // The largest term(offset, part) of a row, NaN aside.
 template <class Term>
-TK_INLINE float row_max(int64_t count, Term term) {
+TK_INLINE float reduce_max(int64_t count, Term term) {
   const Vec lowest = splat(-kInfinity);
   Vec chains[kChains] = {lowest, lowest, lowest, lowest};
   for_each_vec_chained(count, [&](int64_t i, auto part, int chain) TK_LAMBDA {

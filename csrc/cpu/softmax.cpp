@@ -33,8 +33,8 @@ class MaskCursor {
   int64_t offset_ = 0;
 };
 
-// Each pass waits for a reduction of the one before. Narrow rows take each pass in groups, so that
-// one row's wait is another's work.
+// Each pass depends on a reduction of the one before. Narrow rows take each pass in groups, which
+// hides the latency of those reductions.
 constexpr int64_t kMostInGroup = 8, kGroupElements = 2048;
 
 void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64_t begin,
@@ -45,14 +45,14 @@ void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64
   MaskCursor cursor(mask, input, begin);
   const OwnedPanel scratch(group, width);
   int64_t counts[kMostInGroup];
-  float tops[kMostInGroup], totals[kMostInGroup];
+  float row_maxima[kMostInGroup], row_sums[kMostInGroup];
   for (int64_t first = begin; first < end; first += group) {
     const int64_t rows = std::min(group, end - first);
     for (int64_t r = 0; r < rows; ++r, cursor.advance()) {
       counts[r] = is_causal ? std::min(width, (first + r) % input.size(-2) + 1) : width;
       const float* x = inputs.read(first + r);
       const auto keep_scores = [&, scores = scratch.row(r)](auto biased) TK_LAMBDA {
-        tops[r] = row_max(counts[r], [&](int64_t i, auto part) TK_LAMBDA {
+        row_maxima[r] = reduce_max(counts[r], [&](int64_t i, auto part) TK_LAMBDA {
           const Vec score = biased(load(x + i, part) * scale, i, part);
           store(scores + i, score);
           return score;
@@ -68,17 +68,17 @@ void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64
       }
     }
     for (int64_t r = 0; r < rows; ++r) {
-      const float top = (mask || is_causal) && tops[r] == -kInfinity ? 0 : tops[r];
+      const float row_max = (mask || is_causal) && row_maxima[r] == -kInfinity ? 0 : row_maxima[r];
       const Prefetch next = inputs.after(first + r + group - 1), own = outs.after(first + r - 1);
-      totals[r] = row_sum(counts[r], [&, scores = scratch.row(r)](int64_t i, auto) TK_LAMBDA {
+      row_sums[r] = reduce_sum(counts[r], [&, scores = scratch.row(r)](int64_t i, auto) TK_LAMBDA {
         next(i), own(i);
-        const Vec power = exp(load(scores + i) - top);
+        const Vec power = exp(load(scores + i) - row_max);
         store(scores + i, power);
         return power;
       });
     }
     for (int64_t r = 0; r < rows; ++r) {
-      const float factor = totals[r] == 0 ? 0 : 1 / totals[r], *powers = scratch.row(r);
+      const float factor = row_sums[r] == 0 ? 0 : 1 / row_sums[r], *powers = scratch.row(r);
       outs.with_unstaged(first + r, [&](auto* y) TK_LAMBDA {
         for_each_vec(counts[r], [&](int64_t i, auto part)
                                     TK_LAMBDA { store(y + i, load(powers + i) * factor, part); });
@@ -88,22 +88,22 @@ void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64
   }
 }
 
-// The likeliest element's gradient nearly cancels against this, so short float32 sums are added up
-// in doubles.
+// The gradient of the largest probability nearly cancels against this sum, so its float32 partial
+// sums are added up in doubles.
 TK_INLINE float weighted_mean(const float* values, const float* weights, int64_t count) {
   typedef double Wide __attribute__((vector_size(4 * kLanes)));
   typedef float Half __attribute__((vector_size(2 * kLanes)));
   constexpr int64_t kStretch = 8 * kLanes;
-  Wide total{};
+  Wide wide_sum{};
   for (int64_t start = 0; start < count; start += kStretch) {
     Vec sum{};
     for_each_vec(std::min(kStretch, count - start), [&](int64_t i, auto part) TK_LAMBDA {
       sum += load(values + start + i, part) * load(weights + start + i, part);
     });
     const auto [low, high] = read_bytes<std::array<Half, 2>>(&sum);
-    total += __builtin_convertvector(low, Wide) + __builtin_convertvector(high, Wide);
+    wide_sum += __builtin_convertvector(low, Wide) + __builtin_convertvector(high, Wide);
   }
-  auto lanes = read_bytes<std::array<double, kLanes / 2>>(&total);
+  auto lanes = read_bytes<std::array<double, kLanes / 2>>(&wide_sum);
   TK_UNROLL for (int step = kLanes / 4; step > 0; step /= 2) {
     TK_UNROLL for (int lane = 0; lane < step; ++lane) lanes[lane] += lanes[lane + step];
   }

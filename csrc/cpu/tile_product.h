@@ -25,8 +25,8 @@ struct Panel {
   Left transposed() const { return {data, 1, stride}; }
 };
 
-// What a thread will read next. `multiply` fetches a little of it with every tile, so that memory
-// works while the arithmetic units do.
+// What a thread will read next. `multiply` fetches a little of it with every tile, so that the
+// loads overlap the arithmetic.
 class Lookahead {
  public:
   // The fetching is spread over this many passes of `multiply` over as many bytes.
@@ -38,11 +38,11 @@ class Lookahead {
       regions_[count_++] = {start, row_bytes, stride, rows};
   }
   TK_INLINE void fetch(int64_t bytes_read) {
-    int64_t lines = 1 + bytes_read * pace_ / (1024 * kLineBytes);
-    while (lines > 0 && current_ < count_) {
+    int64_t cache_lines = 1 + bytes_read * pace_ / (1024 * kCacheLineBytes);
+    while (cache_lines > 0 && current_ < count_) {
       Region& region = regions_[current_];
-      const int64_t end = std::min(region.row_bytes, offset_ + lines * kLineBytes);
-      for (; offset_ < end; offset_ += kLineBytes, --lines)
+      const int64_t end = std::min(region.row_bytes, offset_ + cache_lines * kCacheLineBytes);
+      for (; offset_ < end; offset_ += kCacheLineBytes, --cache_lines)
         __builtin_prefetch(region.row + offset_, 0, 2);
       if (offset_ < region.row_bytes) return;
       offset_ = 0, region.row += region.stride, current_ += --region.rows == 0;
@@ -50,7 +50,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kRegions = 8, kLineBytes = 64;
+  static constexpr int kRegions = 8, kCacheLineBytes = 64;
   struct Region {
     const char* row;
     int64_t row_bytes, stride, rows;

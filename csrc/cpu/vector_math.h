@@ -34,9 +34,11 @@ TK_INLINE Vec normal_tail(Vec a) {
 }
 
 // What a softmax subtracts: the largest score, unless all are hidden.
-TK_INLINE Vec finite_or_zero(Vec top) { return zero_unless(top != -kInfinity, top); }
-TK_INLINE Vec reciprocal_or_zero(Vec total) { return zero_unless(total != 0.0f, 1.0f / total); }
-// Adding would let a hidden NaN through.
+TK_INLINE Vec finite_or_zero(Vec row_max) { return zero_unless(row_max != -kInfinity, row_max); }
+TK_INLINE Vec reciprocal_or_zero(Vec row_sum) {
+  return zero_unless(row_sum != 0.0f, 1.0f / row_sum);
+}
+// A bias of -inf replaces the score, since adding it to a NaN would leave the NaN.
 TK_INLINE Vec add_bias(Vec scores, Vec bias) { return bias == -kInfinity ? bias : scores + bias; }
 
 }  // namespace tk::TK_ISA

@@ -2,7 +2,7 @@
 //
 // A block owns one split of one key head's positions, for up to four of the query heads that share
 // it. Within the block a team of lanes owns every n-th key, each lane eight of its elements, and
-// keeps its own online softmax. Teams meet only once, at the end.
+// keeps its own online softmax. Teams are merged once, at the end.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -59,19 +59,19 @@ __device__ Piece<T> load_piece(const T* row, int first, int dim) {
   return piece;
 }
 
-__device__ float finite_or_zero(float top) { return top == -INFINITY ? 0.0f : top; }
+__device__ float finite_or_zero(float row_max) { return row_max == -INFINITY ? 0.0f : row_max; }
 
 // An online softmax in powers of two, for one element of the output.
 struct Running {
-  float top = -INFINITY, total = 0, sum = 0;
+  float row_max = -INFINITY, row_sum = 0, acc = 0;
 
-  __device__ void merge(float other_top, float other_total, float other_sum) {
-    const float new_top = fmaxf(top, other_top), base = finite_or_zero(new_top);
-    const float mine = exp2f(top - base), theirs = exp2f(other_top - base);
-    top = new_top, total = total * mine + other_total * theirs,
-    sum = sum * mine + other_sum * theirs;
+  __device__ void merge(float other_max, float other_sum, float other_acc) {
+    const float new_max = fmaxf(row_max, other_max), base = finite_or_zero(new_max);
+    const float mine = exp2f(row_max - base), theirs = exp2f(other_max - base);
+    row_max = new_max, row_sum = row_sum * mine + other_sum * theirs,
+    acc = acc * mine + other_acc * theirs;
   }
-  __device__ float result() const { return total == 0 ? 0.0f : sum / total; }
+  __device__ float result() const { return row_sum == 0 ? 0.0f : acc / row_sum; }
 };
 
 // -1 for an index outside the cache, so that nothing is touched there.
@@ -96,9 +96,9 @@ __device__ void append(const Problem& p, int sequence, int kv_head, int position
 // Unless told how few blocks must fit a multiprocessor, the compiler spills to fit one more.
 template <class T, int Heads, bool Wide>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
-  const int chunks = p.group / Heads, line = blockIdx.x / chunks;
-  const int split = line % p.splits, kv_head = line / p.splits % p.kv_heads;
-  const int sequence = line / p.splits / p.kv_heads;
+  const int chunks = p.group / Heads, index = blockIdx.x / chunks;
+  const int split = index % p.splits, kv_head = index / p.splits % p.kv_heads;
+  const int sequence = index / p.splits / p.kv_heads;
   const int first_head = kv_head * p.group + blockIdx.x % chunks * Heads;
   const int teams = kThreads / p.team_size, team = threadIdx.x / p.team_size;
   const int first = threadIdx.x % p.team_size * kPerLane;
@@ -114,17 +114,17 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
     __syncthreads();
   }
 
-  float query[Heads][kPerLane], sums[Heads][kPerLane] = {}, top[Heads], total[Heads] = {};
+  float query[Heads][kPerLane], acc[Heads][kPerLane] = {}, row_max[Heads], row_sum[Heads] = {};
 #pragma unroll
   for (int h = 0; h < Heads; ++h) {
     const Piece<T> piece = load_piece<false>(p.query.at<T>(sequence, first_head + h), first, p.dim);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) query[h][i] = float(piece.elements[i]);
-    top[h] = -INFINITY;
+    row_max[h] = -INFINITY;
   }
 
   bool cache_index_names_rows_of_the_cache = true;
-  // Every thread takes every trip, because the shuffles need the whole warp.
+  // Every thread runs every iteration, because the shuffles need the whole warp.
   for (int start = begin; start < end; start += teams * kInFlight) {
     Piece<T> keys[kInFlight] = {}, values[kInFlight] = {};
 #pragma unroll
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
     }
 #pragma unroll
     for (int h = 0; h < Heads; ++h) {
-      float scores[kInFlight] = {}, new_top = top[h];
+      float scores[kInFlight] = {}, new_max = row_max[h];
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
 #pragma unroll
@@ -151,37 +151,37 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         scores[k] = start + k * teams + team < end ? scores[k] * (p.scale * kLog2E) : -INFINITY;
-        new_top = fmaxf(new_top, scores[k]);
+        new_max = fmaxf(new_max, scores[k]);
       }
-      const float base = finite_or_zero(new_top), factor = exp2f(top[h] - base);
-      top[h] = new_top, total[h] *= factor;
+      const float base = finite_or_zero(new_max), factor = exp2f(row_max[h] - base);
+      row_max[h] = new_max, row_sum[h] *= factor;
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) sums[h][i] *= factor;
+      for (int i = 0; i < kPerLane; ++i) acc[h][i] *= factor;
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         const float weight = exp2f(scores[k] - base);
-        total[h] += weight;
+        row_sum[h] += weight;
 #pragma unroll
-        for (int i = 0; i < kPerLane; ++i) sums[h][i] += weight * float(values[k].elements[i]);
+        for (int i = 0; i < kPerLane; ++i) acc[h][i] += weight * float(values[k].elements[i]);
       }
     }
   }
   assert(cache_index_names_rows_of_the_cache);
 
-  __shared__ float all_sums[Heads][kThreads * kPerLane], all_tops[Heads][kThreads],
-      all_totals[Heads][kThreads];
+  __shared__ float all_acc[Heads][kThreads * kPerLane], all_maxima[Heads][kThreads],
+      all_sums[Heads][kThreads];
 #pragma unroll
   for (int h = 0; h < Heads; ++h) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) all_sums[h][threadIdx.x * kPerLane + i] = sums[h][i];
-    if (first == 0) all_tops[h][team] = top[h], all_totals[h][team] = total[h];
+    for (int i = 0; i < kPerLane; ++i) all_acc[h][threadIdx.x * kPerLane + i] = acc[h][i];
+    if (first == 0) all_maxima[h][team] = row_max[h], all_sums[h][team] = row_sum[h];
   }
   __syncthreads();
   for (int index = threadIdx.x; index < Heads * p.value_dim; index += kThreads) {
     const int h = index / p.value_dim, i = index % p.value_dim;
     Running merged;
     for (int t = 0; t < teams; ++t) {
-      merged.merge(all_tops[h][t], all_totals[h][t], all_sums[h][t * p.team_size * kPerLane + i]);
+      merged.merge(all_maxima[h][t], all_sums[h][t], all_acc[h][t * p.team_size * kPerLane + i]);
     }
     if (!p.partials) {
       p.out.at<T>(sequence, first_head + h)[i] = T(merged.result());
@@ -189,8 +189,8 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
     }
     const int64_t head = int64_t{sequence} * p.kv_heads * p.group + first_head + h;
     float* partial = p.partials + (head * p.splits + split) * (p.value_dim + 2);
-    partial[i] = merged.sum;
-    if (i == 0) partial[p.value_dim] = merged.top, partial[p.value_dim + 1] = merged.total;
+    partial[i] = merged.acc;
+    if (i == 0) partial[p.value_dim] = merged.row_max, partial[p.value_dim + 1] = merged.row_sum;
   }
 }
 
@@ -259,6 +259,7 @@ cudaError_t launch(const Problem& p, int64_t batch, bool wide, cudaStream_t stre
 }  // namespace
 
 void decode_attention(const Tensor& out, const Tensor& partials, const Decode& call, void* stream) {
+  check_dtypes(out, call);
   Problem p = {
       strided(out),      strided(call.query), strided(call.key_cache),  strided(call.value_cache),
       strided(call.key), strided(call.value), strided(call.cache_index)};

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import __version__, backends, ops, reference
+from .backends import tables
 from .ops.routing import KERNEL_DTYPES, default_backend
 from .reference.arrays import Array
 
@@ -32,6 +33,15 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def describe_table(device: torch.device) -> str:
+    table = tables.table_for(-1 if device.type == "cpu" else device.index)
+    if not (table.tiles or table.wins):
+        return f"{table.origin}; `transformer-kernels tune` measures it"
+    wins = sum(sizes is not None for sizes in table.wins.values())
+    tiles = f"{len(table.tiles)} choices of tiles; " * bool(table.tiles)
+    return f"{table.origin}: {tiles}ours wins in {wins} of {len(table.wins)} kinds of call"
+
+
 def info() -> dict[str, str]:
     found = {"transformer_kernels": __version__, "python": platform.python_version()}
     found |= {package: _version(package) for package in ("torch", "triton", "numpy")}
@@ -45,6 +55,7 @@ def info() -> dict[str, str]:
         found["extension"] = f"running {cpp.extension.instruction_set()}; built {cuda}"
     for device in devices():
         found[str(device)] = "{} back end: {}".format(*default_backend("attention", device))
+        found[f"{device} tuning"] = describe_table(device)
         if device.type == "cuda":
             found[f"{device} decode"] = "{} back end: {}".format(
                 *default_backend("decode_attention", device)

@@ -17,6 +17,8 @@ Call = Callable[[], Any]
 
 OURS, EAGER, COMPILED, NUMPY = "ours", "torch", "torch.compile", "NumPy"
 _SECONDS_A_TURN = 0.02
+_CYCLES_A_SECOND = 2e9
+_ROUNDS_ON_A_GPU = 5  # it is far steadier than a shared CPU
 _TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
@@ -39,7 +41,7 @@ def with_backward(forward: Call, inputs: Sequence[Tensor]) -> Call:
 def _flat(result: Any) -> list[Tensor]:
     if isinstance(result, (tuple, list)):
         return [tensor for part in result for tensor in _flat(part)]
-    return [torch.as_tensor(np.asarray(result) if np.isscalar(result) else result).detach().cpu()]
+    return [torch.as_tensor(np.asarray(result) if np.isscalar(result) else result).detach()]
 
 
 def assert_agree(calls: Mapping[str, Call], dtype: torch.dtype) -> None:
@@ -47,6 +49,7 @@ def assert_agree(calls: Mapping[str, Call], dtype: torch.dtype) -> None:
     ours = _flat(calls[OURS]())
     for name, call in calls.items():
         for expected, found in zip(ours, _flat(call()) if name != OURS else (), strict=False):
+            found = found.to(expected.device)
             if expected.is_floating_point():
                 error = (found.float() - expected.float()).norm() / expected.float().norm()
                 assert error <= _TOLERANCES[dtype], f"{name} differs from ours by {error:.2g}"
@@ -76,6 +79,18 @@ class Comparison:
             call()
         torch.cuda.synchronize() if self.on_gpu else None
         return (time.perf_counter() - start) / repeats
+
+    def _device_seconds(self, call: Call, wall_seconds: float) -> float:
+        """The GPU sleeps while the host queues the work, and then runs it with no gaps."""
+        repeats = max(1, min(5, int(1e-3 / wall_seconds)))
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(int((2 * repeats * wall_seconds + 1e-3) * _CYCLES_A_SECOND))
+        start.record()
+        for _ in range(repeats):
+            call()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000 / repeats
 
     def __call__(
         self,
@@ -119,13 +134,14 @@ class Comparison:
                 if warm[name] < _SECONDS_A_TURN:
                     self._seconds(call, 1)  # brings its data and its threads back
                 samples[name].append(self._seconds(call, max(1, int(_SECONDS_A_TURN / warm[name]))))
-                if name not in (OURS, EAGER, COMPILED, *limits):
+                if not self.on_gpu and name not in (OURS, EAGER, COMPILED, *limits):
                     time.sleep(0.15)  # a peer's own thread pool spins for a while after its call
 
         a_round = sum(max(_SECONDS_A_TURN, seconds) for seconds in warm.values()) + 0.15 * (
             NUMPY in calls
         )
-        rounds = min(15, max(3, int((2.0 if self.full else 0.8) / a_round)))
+        most = _ROUNDS_ON_A_GPU if self.on_gpu else 15
+        rounds = min(most, max(3, int((2.0 if self.full else 0.8) / a_round)))
         self.benchmark.pedantic(take_turns, rounds=rounds)
         seconds = {name: statistics.median(found) for name, found in samples.items()}
         floors = {
@@ -145,4 +161,9 @@ class Comparison:
             },
             **(notes or {}),
         }
+        if self.on_gpu:
+            self.record["device_seconds"] = {
+                name: min(self._device_seconds(call, seconds[name]) for _ in range(2))
+                for name, call in calls.items()
+            }
         self.benchmark.extra_info.update(self.record)

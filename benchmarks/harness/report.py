@@ -60,7 +60,11 @@ def _row(record: Record) -> str:
     limit = max(floors, key=floors.get, default=None)
     share = f"{floors[limit] / ours:.0%} of {limit}" if limit else ""
     memory = " / ".join(f"{size / 1e6:.0f}" for size in record["peak_bytes"].values())
-    return "| " + " | ".join([record["case"], _time(ours), *common, others, share, memory]) + " |"
+    cells = [record["case"], _time(ours), *common, others, share, memory]
+    if on_device := record.get("device_seconds"):
+        ratio = over_best_peer({"seconds": on_device})
+        cells.append(_time(on_device[OURS]) + (f", {ratio:.2f}" if ratio else ""))
+    return "| " + " | ".join(cells) + " |"
 
 
 def table(records: Sequence[Record]) -> str:
@@ -74,6 +78,7 @@ def table(records: Sequence[Record]) -> str:
         "others",
         "share of limit",
         "MB, ours / torch",
+        *["device time, and best peer's ratio"] * any("device_seconds" in r for r in records),
     )
     lines = ["| " + " | ".join(columns) + " |", "|---" * len(columns) + "|"]
     for group in dict.fromkeys(record["group"] for record in records):

@@ -1,8 +1,10 @@
 """What only a GPU can show. The kernel and module tests run on it as well."""
 
+import os
 import shutil
 import subprocess
 import sys
+import textwrap
 
 import pytest
 import torch
@@ -158,3 +160,48 @@ def test_the_cuda_kernel_under_compute_sanitizer(tool, monkeypatch):
         [*sanitizer, sys.executable, "-m", "pytest", *tests], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout[-3000:]
+
+
+def run_alone(program, **environment):
+    """In a process that has compiled and loaded nothing yet."""
+    setup = "import torch, transformer_kernels as tk\n"
+    command = [sys.executable, "-c", setup + textwrap.dedent(program)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_a_kernel_may_compile_during_a_capture(tmp_path):
+    program = """
+        x, graph = torch.randn(2, 2, 70, 32, device="cuda").half(), torch.cuda.CUDAGraph()
+        with tk.use_backend("triton"):
+            with torch.cuda.graph(graph):
+                out = tk.layer_norm(tk.scaled_dot_product_attention(x, x, x), 32)
+            x.normal_()
+            graph.replay()
+            assert torch.equal(out, tk.layer_norm(tk.scaled_dot_product_attention(x, x, x), 32))
+    """
+    run_alone(program, TRITON_CACHE_DIR=str(tmp_path))
+
+
+def test_triton_debug_does_not_trap_the_dropout_hash():
+    program = """
+        x = torch.ones(2, 2, 200, 32, device="cuda", dtype=torch.half, requires_grad=True)
+        with tk.use_backend("triton"):
+            out = tk.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+            tk.add_layer_norm(out, x, dropout_p=0.5).sum().backward()
+        assert 0.9 < out.mean() < 1.1 and out.std() > 0.01 and x.grad.isfinite().all()
+    """
+    run_alone(program, TRITON_DEBUG="1")
+
+
+@pytest.mark.parametrize("length", [100, 700])
+def test_a_direct_launch_repeats_the_first_one(length):
+    """The first launch of a binary takes Triton's public path, and later ones do not."""
+    x = torch.randn(3, 5, length, 48, dtype=torch.float16, requires_grad=True)
+    runs = []
+    for _ in range(2):
+        with tk.use_backend("triton"):
+            out = tk.softmax(tk.scaled_dot_product_attention(x, x, x, is_causal=True))
+        runs.append((out, *torch.autograd.grad(out, x, x)))
+    assert torch.equal(runs[0][0], runs[1][0])
+    torch.testing.assert_close(*runs, rtol=2e-3, atol=1e-4)

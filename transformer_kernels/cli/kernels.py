@@ -1,9 +1,14 @@
 """The subcommands about this machine's kernels."""
 
+import sys
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import diagnostics
+from ..errors import ArgumentError
 from .commands import add_command
 
 
@@ -35,8 +40,26 @@ def _check(args: Namespace) -> int:
     return min(failures, 1)
 
 
+def _tune(args: Namespace) -> None:
+    from ..tuning.measure import tune
+
+    known = {str(device): device for device in diagnostics.devices()}
+    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = known.get("cuda:0" if name == "cuda" else name)
+    if device is None:
+        raise ArgumentError(f"--device must be one of {', '.join(known)}, not {name!r}")
+    path = tune(device, args.minutes, args.output, lambda line: print(line, file=sys.stderr))
+    print(f"Saved {path}")
+
+
 def add_commands(commands: Any) -> None:
     add_command(commands, "info", _info, "say which back ends run here, and why")
     add_command(
         commands, "check", _check, "compare every kernel with the reference on this machine"
     )
+    tune = add_command(commands, "tune", _tune, "measure which kernels and tiles are fastest here")
+    tune.add_argument("--device", help="cpu or cuda:N; default: the first GPU, or else the CPU")
+    tune.add_argument(
+        "--minutes", type=float, default=5.0, help="starts nothing new after this; default: 5"
+    )
+    tune.add_argument("--output", type=Path, help="default: your cache folder, where calls find it")

@@ -1,18 +1,14 @@
 """Searches for the fastest tiles of each Triton attention kernel.
 
-Nearly all of the time goes into compiling, so several processes search at once, and take turns to
-time on the GPU. A candidate counts only if it gives the reference's results.
+Nearly all of the time goes into compiling, so the searches are independent, and can run in several
+processes. A candidate counts only if it gives the reference's results.
 """
 
 import contextlib
 import itertools
 import math
-import multiprocessing
-import os
-import re
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,15 +19,13 @@ from .. import backends, reference
 from ..backends import tables
 from ..backends.interface import ATTENTION_STATS, UNBOUNDED, Attention
 from ..backends.triton.attention.tile_table import SHORT, STYLES, Tiles, entry_name
+from . import processes
 
 _HEADS, _TOKENS = 8, 16_384  # enough programs to fill a large card several times over
 _DROPOUT = 0.1
-_MEMORY_A_PROCESS = 3 * 2**30
 # Of the largest value, in roundings: right kernels stay under a third of this.
 _ALLOWED_ROUNDINGS = {2: 4, 4: 64}
 _REGISTER_CAPS = {4: (128, 168), 8: (128,)}  # by warps: where one more block fits a multiprocessor
-
-_turn: Any = contextlib.nullcontext()
 
 
 class Search(NamedTuple):
@@ -182,7 +176,7 @@ class _Searcher:
             for found, exact in zip(self.checked.run(kernel), expected, strict=False):
                 if not (found - exact).abs().max() <= allowed * exact.abs().max():
                     raise ArithmeticError("wrong result")
-            with _turn:
+            with processes.turn():
                 times = [_seconds(lambda p=p: p.run(kernel)) for p in self.timed]  # type: ignore[misc]
             trial = Trial(entry, tiles, math.prod(times) ** (1 / max(1, len(times))))
         except Exception as error:  # such as too much shared memory
@@ -235,26 +229,3 @@ def run_search(
             if time.time() < deadline:
                 searcher.find(kernel)
     return searcher.table.tiles, searcher.trials
-
-
-def _start_process(turn: Any, device: int) -> None:
-    global _turn
-    _turn = turn
-    torch.set_num_threads(1)
-    torch.cuda.set_device(device)
-
-
-def measure_tiles(
-    device: int, deadline: float, only: str = ""
-) -> Iterator[tuple[dict[str, Any], list[Trial]]]:
-    """The result of each search as it ends. `only` is a regular expression for the entries."""
-    chosen = [s for s in searches() if any(re.search(only, s.entry(k)) for k in s.kernels)]
-    context = multiprocessing.get_context("spawn")
-    fitting = torch.cuda.mem_get_info(device)[0] // _MEMORY_A_PROCESS
-    processes = max(1, min(len(os.sched_getaffinity(0)), fitting, len(chosen)))
-    pool = ProcessPoolExecutor(processes, context, _start_process, (context.Lock(), device))
-    try:
-        for done in as_completed([pool.submit(run_search, s, device, deadline) for s in chosen]):
-            yield done.result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -30,6 +30,12 @@ def row_tiling(width: int, widest: int = 16384) -> dict[str, Any]:
 
 
 @triton.jit
+def as_multiple(value: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
+    """The same value, in a form from which the compiler can tell that it is a multiple."""
+    return value // FACTOR * FACTOR
+
+
+@triton.jit
 def tile_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     return tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
 

@@ -12,10 +12,11 @@ import triton.language as tl
 
 from ..dropout import column_hash, is_kept
 from ..launch import Pointer
+from ..rows import as_multiple
 from .config import CLEAR, GAPS, Sizes
 from .mask_spans import vector_end
 from .schedule import Range, present_keys
-from .sequence import Rows, Sequence, as_multiple, first_row, load_operand
+from .sequence import Rows, Sequence, first_row, load_operand
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from ...interface import UNBOUNDED
 from ..dot import as_operand
 from ..launch import Pointer
+from ..rows import as_multiple
 from .config import Sizes
 
 _UNBOUNDED = tl.constexpr(UNBOUNDED)
@@ -73,12 +74,6 @@ def find_sequence(index: tl.tensor, ptrs: tl.tuple, sizes: Sizes, C: tl.constexp
     behind = tl.minimum(sizes.left - shift, _UNBOUNDED)
     ahead = tl.minimum(sizes.right + shift, _UNBOUNDED)
     return Sequence(batch, first_query, num_queries, first_key, num_keys, behind, ahead)
-
-
-@triton.jit
-def as_multiple(value: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """The same value, in a form from which the compiler can tell that it is a multiple."""
-    return value // FACTOR * FACTOR
 
 
 @triton.jit

@@ -86,8 +86,8 @@ def _measure_tiles(
         if left:
             yield f"The time ran out with {left} searches left; allow more minutes for those."
         shards = [(n, count) for n in range(count)]
-        for done in [pool.submit(_compile, table, device, deadline, shard) for shard in shards]:
-            done.result()
+        for compiled in [pool.submit(_compile, table, device, deadline, shard) for shard in shards]:
+            compiled.result()
 
 
 def _compile(

@@ -117,3 +117,54 @@ def test_saved_tensor_hooks():
 def test_cpu_multiplies():
     for dtype in (torch.bfloat16, torch.float16):
         assert isinstance(internals.cpu_multiplies(dtype), bool)
+
+
+def test_copy_each_casts():
+    copies = [torch.empty(2, dtype=torch.bfloat16), torch.empty(3, 2, dtype=torch.bfloat16)]
+    internals.copy_each(copies, [torch.ones(2), torch.full((3, 2), 2.0)])
+    assert [copy.sum() for copy in copies] == [2, 12]
+
+
+def test_function_modes():
+    with torch.overrides.BaseTorchFunctionMode() as mode:
+        assert internals.current_function_mode() is mode
+        count = internals.function_mode_count()
+        internals.pop_function_mode()
+        assert internals.function_mode_count() == count - 1
+        internals.push_function_mode(mode)
+        assert internals.current_function_mode() is mode
+
+
+def test_exporting_and_subgraphs():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x + internals.is_exporting()
+
+    def probe(x):
+        return x + internals.is_in_subgraph()
+
+    def both(x):
+        return probe(x), torch.utils.checkpoint.checkpoint(probe, x, use_reentrant=False)
+
+    zero = torch.zeros(())
+    assert torch.export.export(Probe(), (zero,)).module()(zero) == 1
+    assert torch.compile(Probe(), backend="eager", fullgraph=True)(zero) == 0
+    assert torch.compile(both, backend="eager", fullgraph=True)(zero) == (0, 1)
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks(kind):
+    hooked, plain = torch.nn.ReLU(), torch.nn.ReLU()
+    getattr(hooked, f"register_{kind}_hook")(print)
+    assert internals.without_hooks([hooked, plain, None]) == [None, plain, None]
+    if kind.startswith("forward"):  # a global backward hook leaves a flag set for good
+        with getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(print):
+            assert internals.without_hooks([plain]) == [None]
+
+
+def test_a_modules_parts():
+    linear, norm = torch.nn.Linear(2, 2), torch.nn.RMSNorm(2)
+    assert internals.children_of(torch.nn.Sequential(linear, linear)) == {"0": linear, "1": linear}
+    found = internals.parameters_of(linear, norm)
+    assert found == [(linear.weight, linear.bias), (norm.weight, None)]
+    assert internals.replicate(linear).in_features == 2

@@ -2,6 +2,8 @@
 
 import torch
 
+from transformer_kernels.ops import block_node
+
 
 def leaves_of(inputs):
     """Fresh leaves, in which inputs that were one tensor still are."""
@@ -36,3 +38,15 @@ def randomized(module):
 
 def padding(lengths, length):
     return torch.arange(length) >= torch.tensor(lengths)[:, None]
+
+
+def rows_of_products(monkeypatch):
+    """A set that gathers the row count of each product that a block's node takes."""
+    rows, product = set(), block_node.product
+
+    def counting(backend, left, *others):
+        rows.add(left.size(0))
+        return product(backend, left, *others)
+
+    monkeypatch.setattr(block_node, "product", counting)
+    return rows

@@ -8,7 +8,7 @@ from torch import nn
 
 import transformer_kernels as tk
 
-from .comparison import assert_same, padding, randomized
+from .comparison import assert_same, padding, randomized, rows_of_products
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -48,13 +48,8 @@ def test_skip_padding_changes_only_padded_rows(batch_first, norm_first, extra):
 
 @pytest.mark.parametrize("skip_padding", [False, True])
 def test_no_product_is_taken_for_skipped_rows(monkeypatch, skip_padding):
-    rows, linear = set(), tk.ops.linear
-
-    def counting(x, *args, **options):
-        rows.add(x.shape[:-1].numel())
-        return linear(x, *args, **options)
-
-    monkeypatch.setattr(tk.ops, "linear", counting)
+    monkeypatch.setattr(tk.nn.masks, "_SMALLEST_WORTH_A_SYNC", 0)
+    rows = rows_of_products(monkeypatch)
     source, target, _, masks = batch()
     tk.accelerate(model(), skip_padding=skip_padding)(source, target, **masks)
     assert rows == {15, 9 if skip_padding else 18}

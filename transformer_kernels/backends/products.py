@@ -100,7 +100,7 @@ def _run_ours(
 ) -> None:
     left = left if 1 in left.stride() else left.contiguous()
     right = right if 1 in right.stride() else right.contiguous()
-    module: Any = kernels(backend)
+    module: Any = kernels(backend) if thread.record else load(backend)  # spares a frame
     module.product(out, left, right, None if bias is None else bias.contiguous(), accumulates)
 
 
@@ -132,3 +132,13 @@ def add_product(backend: str, total: Tensor, left: Tensor, right: Tensor) -> Non
         total.addmm_(left.float(), right.float())
     else:
         total += product(backend, left, right)
+
+
+def wide_product(backend: str, out: Tensor, left: Tensor, right: Tensor) -> None:
+    """`out = left @ right`, where `out` is contiguous, and float32 or of the factors' dtype."""
+    if out.dtype == left.dtype or _is_ours(backend, left, left.shape[0], *right.shape):
+        product(backend, left, right, None, out)
+    elif out.is_cuda:
+        torch.mm(left, right, out_dtype=out.dtype, out=out)
+    else:
+        out.copy_(product(backend, left, right))

@@ -1,14 +1,15 @@
-"""The private names of torch that the ops depend on. Each has a test in `test_torch_internals.py`.
+"""The private names of torch that we depend on. Each has a test in `test_torch_internals.py`.
 
 Those that run on every call are bound directly, which saves a Python frame.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 from torch.utils import _python_dispatch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -16,12 +17,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 assert_async = torch._assert_async
 autocast_disabled = torch._C._DisableAutocast
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+copy_each = torch._foreach_copy_
+current_function_mode = torch.overrides._get_current_function_mode
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+function_mode_count = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_zero_tensor = Tensor._is_zerotensor
 legacy_reduction = torch.nn._reduction.legacy_get_string
+pop_function_mode = torch._C._pop_torch_function_stack
+push_function_mode = torch._C._push_on_torch_function_stack
+
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def mode_obstacle() -> str | None:
@@ -91,3 +99,60 @@ def cpu_multiplies(dtype: torch.dtype) -> bool:
 def name_backward(function: type[torch.autograd.Function]) -> None:
     """After renaming `function`, rename its node in the autograd graph."""
     function._backward_cls.__name__ = f"{function.__name__}Backward"  # type: ignore[attr-defined]
+
+
+def is_exporting() -> bool:
+    """Under torch 2.11, `torch.compiler.is_exporting()` is True in all compiled code."""
+    return torch.compiler._is_exporting_flag
+
+
+@constant_under_compile
+def is_in_subgraph() -> bool:
+    """Whether Dynamo is tracing the body of a checkpoint or of `torch.cond`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
+def without_hooks(modules: Sequence[Any]) -> list[Any]:
+    """Each, or None in its place if calling it would run a hook. One call serves a whole layer."""
+    if (
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    ):
+        return [None] * len(modules)
+    found = []
+    for module in modules:
+        is_hooked = not isinstance(module, torch.nn.Module) or (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+        )
+        found.append(None if is_hooked else module)
+    return found
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """By name. Unlike `named_children`, it has a child under each of its names."""
+    return module._modules
+
+
+def parameters_of(*modules: Any, names: tuple[str, str] = ("weight", "bias")) -> list[Any]:
+    """Two parameters of each, without `Module.__getattr__`, which takes a microsecond a name."""
+    first, second = names
+    found = []
+    for module in modules:
+        parameters = module._parameters
+        if first in parameters and second in parameters:
+            found.append((parameters[first], parameters[second]))
+        else:  # pruned, say, or sharded
+            found.append((getattr(module, first), getattr(module, second, None)))
+    return found
+
+
+def replicate(module: torch.nn.Module) -> torch.nn.Module:
+    """The replica that the module's class makes for `DataParallel`."""
+    return getattr(type(module), REPLICATE)(module)

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..nn import override
 from ..nn.drop_in import REPLACEMENTS, added_attributes
-from ..nn.layers import is_transparent
+from ..nn.stacks import Layers
 from . import sdpa
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,7 +42,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
         lines.append(
             "skip_padding has no effect: it needs a TransformerEncoder or TransformerDecoder"
         )
-    elif skip_padding and not all(is_transparent(layer) for s in stacks for layer in s.layers):
+    elif skip_padding and not all(Layers(stack).is_fused for stack in stacks):
         lines.append("padding is zeroed but not skipped in a stack with hooked or custom parts")
     for line in lines or ["found nothing to replace"]:
         logger.info("accelerate: %s", line)

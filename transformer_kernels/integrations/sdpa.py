@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..backends.interface import MAX_HEAD_SIZE
+from ..backends.torch_internals import is_exporting, is_in_subgraph
 from ..errors import ArgumentError
 from ..nn.drop_in import is_dense, is_fusable
 from ..nn.override import Scope
@@ -36,11 +37,10 @@ def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_worth_reaching(module: nn.Module, args: Any, kwargs: Any) -> bool:
     """It must not depend on the grad mode, which differs between a checkpoint's two passes."""
-    # Under torch 2.11, `is_exporting()` is True in all compiled code.
-    if torch.compiler._is_exporting_flag:
+    if is_exporting():
         return False
     if torch.compiler.is_dynamo_compiling():
-        return not _in_subgraph()
+        return not is_in_subgraph()  # there, Dynamo refuses to enter a mode
     input: Any = args[0] if args else next(iter(kwargs.values()), None)
     return not (is_dense(input) and routing.counts_overhead() and _is_too_small(module, input))
 
@@ -50,17 +50,6 @@ def _is_too_small(module: nn.Module, input: Tensor) -> bool:
         return False
     is_decoding = input.dim() == 3 and input.size(1) == 1
     return is_decoding or input.numel() < (_SMALL if input.is_cpu else _SMALL_ON_A_GPU)
-
-
-def _in_subgraph() -> bool:
-    """Dynamo refuses to enter a mode in the body of a checkpoint or of `torch.cond`."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return not InstructionTranslator.current_tx().output.is_root_tracer()
-
-
-# What `torch.compiler.assume_constant_result` does, without importing Dynamo.
-_in_subgraph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class _Redirect(Scope):

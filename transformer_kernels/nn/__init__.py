@@ -1,5 +1,6 @@
 """Drop-in subclasses of torch's modules: the same arguments, parameters and results."""
 
+from ..ops.packing import Packing
 from .attention import MultiheadAttention, record_attention
 from .basic import CrossEntropyLoss, LayerNorm, Linear, RMSNorm, Softmax
 from .layers import TransformerDecoderLayer, TransformerEncoderLayer
@@ -10,6 +11,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "MultiheadAttention",
+    "Packing",
     "RMSNorm",
     "Softmax",
     "Transformer",

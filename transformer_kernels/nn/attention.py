@@ -1,4 +1,4 @@
-"""Multi-head attention, on padded batches and on packed ones."""
+"""Multi-head attention."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,10 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
+from ..backends.torch_internals import children_of, parameters_of
 from ..errors import ArgumentError
-from ..ops import autocast
+from ..ops import autocast, branches
+from ..ops.blocks import residual_block
+from ..ops.branches import AttentionBranch, Visibility
 from .drop_in import is_dense, is_fusable, replaces_base
-from .packing import Packing
+from .masks import check_dtype, check_padding, kernel_mask, visibility_of
+
+_INPUT_PARAMETERS = ("in_proj_weight", "in_proj_bias")
 
 
 @replaces_base
@@ -39,8 +44,13 @@ class MultiheadAttention(nn.MultiheadAttention):
                 self, query, key, value, key_padding_mask, *options
             )
         _check(self, query, key, value, key_padding_mask)
-        heads = project(self, query, key, value)
         is_batched = query.dim() == 3
+        if is_batched and key is value and not (need_weights or has_extra_keys(self)):
+            masks = (attn_mask, key_padding_mask, is_causal)
+            visibility = visibility_of(self.num_heads, self.batch_first, query, key, *masks)
+            branch = attention_branch(self, visibility, None if key is query else key)
+            return residual_block(branch, query)[0], None
+        heads = project(self, query, key, value)
         if not is_batched:
             heads = [tensor.unsqueeze(0 if self.batch_first else 1) for tensor in heads]
             key_padding_mask = None if key_padding_mask is None else key_padding_mask[None]
@@ -67,82 +77,47 @@ class MultiheadAttention(nn.MultiheadAttention):
         return _project_part(self, memory, slice(self.embed_dim, None), count=2)
 
 
-def attend_packed(
-    module: Any,
-    query: Tensor,
-    query_packing: Packing,
-    memory: Tensor,
-    memory_packing: Packing,
-    attn_mask: Tensor | None,
-    is_causal: bool,
-) -> Tensor:
-    """Attention from (tokens, width) to the packed `memory`, which may be `query` itmodule."""
-    heads = project(module, query, memory, memory)
-    needs_positions = (
-        attn_mask is not None
-        or memory_packing.masks_keys
-        or (is_causal and memory_packing is not query_packing)
-        or module._recorded is not None
-        or module.bias_k is not None
-        or module.add_zero_attn
+def attention_branch(module: Any, visibility: Visibility, memory: Tensor | None) -> AttentionBranch:
+    """Like torch, this reads `out_proj`'s parameters and does not call it."""
+    ((weight, bias),) = parameters_of(module, names=_INPUT_PARAMETERS)
+    ((out_weight, out_bias),) = parameters_of(children_of(module)["out_proj"])
+    heads, rate = module.num_heads, module.dropout if module.training else 0.0
+    weights, biases = ([weight], [bias]) if weight is not None else _separate_parameters(module)
+    parameters = (*weights, out_weight), (*biases, out_bias)
+    return AttentionBranch(
+        *parameters, heads, heads, visibility, memory, rate, recorded=module._recorded
     )
-    if needs_positions:
-        padded = [query_packing.unpack(heads[0]), *map(memory_packing.unpack, heads[1:])]
-        out, _ = _attend(module, padded, attn_mask, memory_packing.padding, is_causal, False)
-        return project_out(module, query_packing.pack(out))
-    out = ops.varlen_attention(
-        heads[0],
-        heads[1],
-        heads[2],
-        query_packing.offsets,
-        memory_packing.offsets,
-        query_packing.length,
-        memory_packing.length,
-        module.dropout if module.training else 0.0,
-        is_causal,
+
+
+def has_extra_keys(module: Any) -> bool:
+    return module.add_zero_attn or module.bias_k is not None
+
+
+def _separate_parameters(module: Any) -> tuple[Any, Any]:
+    weights, bias = (
+        (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight),
+        module.in_proj_bias,
     )
-    return project_out(module, out)
+    return weights, [None] * 3 if bias is None else bias.chunk(3)
 
 
 def project(module: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """Each as (..., heads, head_dim). Inputs that are one tensor share one product."""
-    weight, bias = module.in_proj_weight, module.in_proj_bias
-    if weight is not None and query is key and key is value:
-        return _heads(module, query, weight, bias, count=3)
-    if weight is not None and key is value:
-        inputs, counts = [query, key], [1, 2]
-    else:
-        inputs, counts = [query, key, value], [1, 1, 1]
-    # Split, not sliced: each slice's gradient would be a whole matrix.
-    sizes = [count * module.embed_dim for count in counts]
-    separate = (module.q_proj_weight, module.k_proj_weight, module.v_proj_weight)
-    weights = separate if weight is None else weight.split_with_sizes(sizes)
-    biases = [None] * len(sizes) if bias is None else bias.split_with_sizes(sizes)
-    parts = zip(inputs, weights, biases, counts, strict=True)
-    return [heads for part in parts for heads in _heads(module, *part)]
+    ((weight, bias),) = parameters_of(module, names=_INPUT_PARAMETERS)
+    weights, biases = ([weight], [bias]) if weight is not None else _separate_parameters(module)
+    counts = [module.num_heads] * 3
+    return branches.project((query, key, value), weights, biases, counts, module.head_dim)
 
 
 def _project_part(module: Any, input: Tensor, rows: slice, count: int) -> list[Tensor]:
-    bias = module.in_proj_bias
-    return _heads(
-        module, input, module.in_proj_weight[rows], None if bias is None else bias[rows], count
-    )
-
-
-def _heads(
-    module: Any, input: Tensor, weight: Tensor, bias: Tensor | None, count: int
-) -> list[Tensor]:
-    if bias is not None and bias.dtype != weight.dtype:
-        bias = bias.to(weight.dtype)  # torch takes this one in any dtype
-    projected, leading = ops.linear(input, weight, bias), input.shape[:-1]
-    if count == 1:
-        return [projected.view(*leading, module.num_heads, module.head_dim)]
-    return list(projected.view(*leading, count, module.num_heads, module.head_dim).unbind(-3))
+    ((weight, bias),) = parameters_of(module, names=_INPUT_PARAMETERS)
+    parameters = [weight[rows]], [None if bias is None else bias[rows]]
+    counts = [module.num_heads] * count
+    return branches.project([input] * count, *parameters, counts, module.head_dim)
 
 
 def project_out(module: Any, heads: Tensor) -> Tensor:
-    """Like torch, this reads `out_proj`'s parameters and does not call it."""
-    return ops.linear(heads.flatten(-2), module.out_proj.weight, module.out_proj.bias)
+    return ops.linear(heads.flatten(-2), *parameters_of(children_of(module)["out_proj"])[0])
 
 
 def _check(module: Any, query: Tensor, key: Tensor, value: Tensor, padding: Tensor | None) -> None:
@@ -153,19 +128,14 @@ def _check(module: Any, query: Tensor, key: Tensor, value: Tensor, padding: Tens
     if query.size(-1) != module.embed_dim:
         raise AssertionError(f"query has width {query.size(-1)}, not {module.embed_dim}")
     if key.shape[:-1] != value.shape[:-1] or (
-        module._qkv_same_embed_dim and key.size(-1) != value.size(-1)
+        module.kdim == module.vdim == module.embed_dim and key.size(-1) != value.size(-1)
     ):
         raise AssertionError(f"key {tuple(key.shape)} and value {tuple(value.shape)} differ")
     batch_dim = 0 if module.batch_first else 1
     if rank == 3 and key.size(batch_dim) != query.size(batch_dim):
         raise ArgumentError("query and key must have the same batch size")
     if padding is not None:
-        _check_mask_dtype("key_padding_mask", padding)
-        shape = key.shape[:-1] if module.batch_first else key.shape[-2::-1]
-        if padding.shape != shape:
-            raise AssertionError(
-                f"key_padding_mask has shape {tuple(padding.shape)}, not {tuple(shape)}"
-            )
+        check_padding(padding, key.shape[:-1] if module.batch_first else key.shape[-2::-1])
 
 
 def _attend(
@@ -179,16 +149,15 @@ def _attend(
     """From and to the module's own order, such as (batch, length, heads, head_dim)."""
     order = (0, 2, 1, 3) if module.batch_first else (1, 2, 0, 3)
     query, key, value = (tensor.permute(order) for tensor in heads)
-    has_extra_keys = module.bias_k is not None or module.add_zero_attn
     if mask is not None and is_causal and padding is None and not need_weights:
-        _check_mask_dtype("attn_mask", mask)
+        check_dtype("attn_mask", mask)
         mask = None  # here torch trusts the hint, and elsewhere the mask
     elif mask is not None:
-        mask, is_causal = _kernel_mask(module, mask, query, key), False
-    elif is_causal and has_extra_keys:
+        mask, is_causal = kernel_mask(mask, *query.shape[:3], key.size(2)), False
+    elif is_causal and has_extra_keys(module):
         mask = query.new_ones((query.size(2), key.size(2)), dtype=torch.bool).tril()
         is_causal = False
-    if has_extra_keys:
+    if has_extra_keys(module):
         key, value, mask, padding = _with_extra_keys(module, key, value, mask, padding)
     need_weights = need_weights or module._recorded is not None
     result: Any = ops.scaled_dot_product_attention(  # type: ignore[call-overload]
@@ -200,19 +169,6 @@ def _attend(
     if module._recorded is not None:
         module._recorded.append(result[1].detach())
     return out.permute((0, 2, 1, 3) if module.batch_first else (2, 0, 1, 3)), weights
-
-
-def _kernel_mask(module: Any, mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """True hides in a module's mask, and keeps in the function's."""
-    _check_mask_dtype("attn_mask", mask)
-    if mask.dim() not in (2, 3):
-        raise AssertionError(f"attn_mask must have 2 or 3 dimensions, not {mask.dim()}")
-    batch, heads, queries, _ = query.shape
-    shape = (batch * heads, queries, key.size(2))[-mask.dim() :]
-    if mask.shape != shape:
-        raise ArgumentError(f"attn_mask has shape {tuple(mask.shape)}, not {shape}")
-    mask = mask if mask.dim() == 2 else mask.unflatten(0, (batch, heads))
-    return mask if mask.is_floating_point() else ~mask
 
 
 def _with_extra_keys(
@@ -232,11 +188,6 @@ def _with_extra_keys(
     if mask is not None:
         mask = F.pad(mask, extra, value=not mask.is_floating_point())
     return key, value, mask, None if padding is None else F.pad(padding, extra)
-
-
-def _check_mask_dtype(name: str, mask: Tensor) -> None:
-    if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise AssertionError(f"{name} must be bool or floating point, not {mask.dtype}")
 
 
 @contextlib.contextmanager

@@ -1,18 +1,36 @@
 """The modules that are one op each."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .. import ops
+from ..backends import thread
+from ..backends.torch_internals import parameters_of
 from ..ops import routing
 from .drop_in import is_fusable, replaces_base
 
 # Below this many elements, torch's slower random numbers cost less than our call.
 _SMALLEST_DROPOUT = 2**12
+# Below this many, no kernel can save the time that asking for the route takes.
+_TINY = 2**12
+
+
+def _is_tiny(input: Tensor) -> bool:
+    return (
+        type(input) is Tensor
+        and not is_dynamo_compiling()
+        and not (thread.pin or thread.is_capturing)
+        and input.numel() < _TINY
+    )
 
 
 @replaces_base
 class Softmax(nn.Softmax):
     def forward(self, input: Tensor) -> Tensor:
+        if self.dim is not None and _is_tiny(input):
+            return input.softmax(self.dim)
         if self.dim is None or not is_fusable(input):
             return nn.Softmax.forward(self, input)
         return ops.softmax(input, self.dim)
@@ -21,9 +39,12 @@ class Softmax(nn.Softmax):
 @replaces_base
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
+        ((weight, bias),) = parameters_of(self)
+        if _is_tiny(input) and (weight is None or weight.dtype is input.dtype):
+            return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         if not is_fusable(input):
             return nn.LayerNorm.forward(self, input)
-        return ops.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        return ops.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 @replaces_base
@@ -37,15 +58,18 @@ class RMSNorm(nn.RMSNorm):
 @replaces_base
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        ((weight, bias),) = parameters_of(self)
+        if self.in_features * self.out_features < _TINY and _is_tiny(input):
+            return F.linear(input, weight, bias)
         if not is_fusable(input) or not input.is_floating_point():
             return nn.Linear.forward(self, input)
-        return ops.linear(input, self.weight, self.bias)
+        return ops.linear(input, weight, bias)
 
 
 @replaces_base
 class CrossEntropyLoss(nn.CrossEntropyLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if not is_fusable(input):
+        if _is_tiny(input) or not is_fusable(input):
             return nn.CrossEntropyLoss.forward(self, input, target)
         return ops.cross_entropy(
             input,
@@ -62,6 +86,8 @@ class Dropout(nn.Dropout):
     """On a GPU, torch's is one fused kernel already."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if not self.training and type(input) is Tensor:
+            return input
         if (
             self.training
             and not self.inplace

@@ -1,14 +1,17 @@
 """Our class for each of torch's, and when a child may be fused instead of called."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
+from torch.compiler import is_dynamo_compiling
 
+from ..backends.torch_internals import dispatch_mode_count, without_hooks
 from ..ops.flop_counting import is_counting_flops
 from . import override
+from .override import Override
 
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
@@ -16,9 +19,28 @@ REPLACEMENTS: dict[type, Any] = {}
 """Our class for each of torch's. `accelerate` runs its `forward` on instances of torch's class, so
 that must use neither `super()` nor a method that torch's class lacks."""
 
+POSITION_WISE = (
+    nn.Linear,
+    nn.Dropout,
+    nn.LayerNorm,
+    nn.RMSNorm,
+    nn.ReLU,
+    nn.GELU,
+    nn.SiLU,
+    nn.Mish,
+    nn.ELU,
+    nn.LeakyReLU,
+    nn.Tanh,
+    nn.Identity,
+)
+_BASES: dict[Any, type] = {base.forward: base for base in POSITION_WISE}
+"""The class of torch's whose work each `forward` does."""
+
 
 def replaces_base(ours: ModuleClass) -> ModuleClass:
-    REPLACEMENTS[ours.__bases__[0]] = ours
+    base: Any = ours.__bases__[0]
+    REPLACEMENTS[base] = ours
+    _BASES[base.forward] = _BASES[ours.forward] = base
     return ours
 
 
@@ -43,23 +65,22 @@ def converting_init(base: type[nn.Module]) -> Callable[..., None]:
     return __init__
 
 
+def stock_classes(*modules: Any) -> list[type | None]:
+    """For each, the class of torch's that calling it amounts to, or None if it may do more.
+
+    It may if it has a hook, a wrapper or a `forward` of its own. One call serves a whole layer.
+    """
+    found: list[type | None] = []
+    for module in without_hooks(modules):
+        forward = None if module is None else module.__dict__.get("forward")
+        is_ours = isinstance(forward, MethodType) and type(forward.__self__) is Override
+        is_plain = module is not None and (forward is None or is_ours)
+        found.append(_BASES.get(type(module).forward) if is_plain else None)
+    return found
+
+
 def is_stock(module: Any, base: type[nn.Module]) -> bool:
-    """Whether calling `module` would do just what `base` does: no override, wrapper or hook."""
-    forward = getattr(type(module), "forward", None)
-    return (
-        (forward is base.forward or forward is REPLACEMENTS.get(base, base).forward)
-        and ("forward" not in module.__dict__ or override.is_overridden(module))
-        and not (
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or torch_module._global_forward_hooks
-            or torch_module._global_forward_pre_hooks
-            or torch_module._global_backward_hooks
-            or torch_module._global_backward_pre_hooks
-        )
-    )
+    return stock_classes(module)[0] is base
 
 
 def is_ours(module: Any, base: type[nn.Module]) -> bool:
@@ -76,11 +97,8 @@ def is_dense(value: Any) -> bool:
 
 def is_fusable(value: Any, is_beyond_torch: bool = False) -> bool:
     """Whether our `forward` takes the call. Unless only ours can, a FLOP counter gets torch's."""
-    return is_dense(value) and (is_beyond_torch or not is_counting_flops())
-
-
-def as_bias(mask: Tensor | None, like: Tensor) -> Tensor | None:
-    """A mask in the float form in which torch hands it to a child that users may have replaced."""
-    if mask is None or mask.is_floating_point():
-        return mask
-    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
+    if not is_dense(value):
+        return False
+    if is_beyond_torch or is_dynamo_compiling() or not dispatch_mode_count():
+        return True
+    return not is_counting_flops()

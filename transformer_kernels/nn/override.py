@@ -18,10 +18,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..backends import torch_internals
+
 Forward = Callable[..., Any]
 """Takes the module, and then the arguments of its `forward`."""
 
-_METHODS = ("forward", "__getstate__", "__deepcopy__", "_replicate_for_data_parallel")
+_METHODS = ("forward", "__getstate__", "__deepcopy__", torch_internals.REPLICATE)
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
@@ -32,7 +34,7 @@ class Scope(TorchFunctionMode):
     """
 
 
-class _Override:
+class Override:
     """What the instance's methods are bound to, in place of the module.
 
     A method bound to the module itself would form a cycle, and `del model` would free nothing until
@@ -44,8 +46,8 @@ class _Override:
         self.forward: Forward | None = forward
         self.attributes = attributes
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Override":
-        twin = memo[id(self)] = object.__new__(_Override)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
+        twin = memo[id(self)] = object.__new__(Override)
         vars(twin).update(vars(self), module=weakref.ref(copy.deepcopy(self.module(), memo)))
         return twin
 
@@ -68,7 +70,7 @@ def obstacle(module: nn.Module) -> str | None:
 def install(module: nn.Module, forward: Forward, **attributes: Any) -> None:
     """Run `forward` for `module`. The `attributes` are set on it, and go when `forward` goes."""
     remove(module)
-    override = _Override(module, forward, tuple(attributes))
+    override = Override(module, forward, tuple(attributes))
     functions: tuple[Forward, ...] = (_entry(type(module).forward), _state, _deep_copy, _replica)
     for name, function in zip(_METHODS, functions, strict=True):
         vars(module)[name] = MethodType(function, override)
@@ -88,7 +90,7 @@ def is_overridden(module: nn.Module) -> bool:
     forward = module.__dict__["forward"]
     return (
         isinstance(forward, MethodType)
-        and isinstance(forward.__self__, _Override)
+        and isinstance(forward.__self__, Override)
         and forward.__self__.forward is not None
     )
 
@@ -98,12 +100,12 @@ def is_installed(module: nn.Module) -> bool:
     return _override_of(module) is not None
 
 
-def _override_of(module: nn.Module) -> _Override | None:
+def _override_of(module: nn.Module) -> Override | None:
     override = getattr(vars(module).get("__getstate__"), "__self__", None)
-    return override if isinstance(override, _Override) else None
+    return override if isinstance(override, Override) else None
 
 
-def _strip(state: dict[str, Any], override: _Override) -> dict[str, Any]:
+def _strip(state: dict[str, Any], override: Override) -> dict[str, Any]:
     for name in _METHODS:
         if getattr(state.get(name), "__self__", None) is override:
             del state[name]
@@ -131,7 +133,7 @@ def _deep_copy(override: Any, memo: dict[int, Any]) -> nn.Module:
 
 def _replica(override: Any) -> nn.Module:
     module = override.module()
-    replica = type(module)._replicate_for_data_parallel(module)
+    replica = torch_internals.replicate(module)
     rebound = copy.deepcopy(override, {id(module): replica})
     for name in _METHODS:
         if getattr(method := vars(replica)[name], "__self__", None) is override:
@@ -148,11 +150,11 @@ def _entry(stock: Any) -> FunctionType:
     limits the recompilations of each.
     """
     _stock, _resolve, _call = stock, _module_and_forward, _outside_scope
-    _is_compiling, _count_modes = torch.compiler.is_compiling, torch._C._len_torch_function_stack
+    _is_compiling, _count_modes = torch.compiler.is_compiling, torch_internals.function_mode_count
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         module, function = _resolve(self, _stock)
-        if not _is_compiling() and _count_modes():
+        if _count_modes() and not _is_compiling():
             return _call(function, module, args, kwargs)
         return function(module, *args, **kwargs)
 
@@ -165,8 +167,8 @@ def _entry(stock: Any) -> FunctionType:
 
 
 def _module_and_forward(bound: Any, stock: Forward) -> tuple[nn.Module, Forward]:
-    override: _Override | None
-    if isinstance(bound, _Override):
+    override: Override | None
+    if isinstance(bound, Override):
         module, override = bound.module(), bound
     else:  # a tool has bound `forward.__func__` to the module, as mixed-precision wrappers do
         module, override = bound, _override_of(bound)
@@ -179,11 +181,11 @@ def _module_and_forward(bound: Any, stock: Forward) -> tuple[nn.Module, Forward]
 
 
 def _outside_scope(function: Forward, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    mode = torch.overrides._get_current_function_mode()
+    mode = torch_internals.current_function_mode()
     if not isinstance(mode, Scope):
         return function(module, *args, **kwargs)
-    torch._C._pop_torch_function_stack()
+    torch_internals.pop_function_mode()
     try:
         return function(module, *args, **kwargs)
     finally:
-        torch._C._push_on_torch_function_stack(mode)
+        torch_internals.push_function_mode(mode)

@@ -1,7 +1,8 @@
-"""Stacks of layers, which pack a padded batch once and skip its padding throughout.
+"""Stacks of layers, which prepare their masks once and may skip a batch's padding throughout.
 
 Padded rows are skipped by default only where the results cannot show it. Setting `skip_padding`
-on a stack, as `accelerate(model, skip_padding=True)` does, skips them always; they come out zero.
+on a stack, as `accelerate(model, skip_padding=True)` does, or passing it a `Packing` as a padding
+mask, skips them always; they come out zero. Whatever is read on the host is read before the layers.
 """
 
 from typing import Any
@@ -9,101 +10,216 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..backends.torch_internals import children_of
 from ..errors import ArgumentError
-from .attention import attend_packed
+from ..ops.branches import Visibility
+from ..ops.packing import Packing, can_read_values
+from .attention import attention_branch
+from .blocks import Step, run_steps
 from .drop_in import (
-    as_bias,
     converting_init,
     is_dense,
     is_fusable,
     is_ours,
-    is_stock,
     replaces_base,
+    stock_classes,
 )
-from .layers import (
-    TransformerDecoderLayer,
-    TransformerEncoderLayer,
-    is_transparent,
-    is_transparent_child,
+from .layers import Parts, is_position_wise
+from .masks import (
+    Padding,
+    as_bias,
+    as_mask,
+    is_look_ahead,
+    is_worth_a_sync,
+    packing_of,
+    visibility_of,
+    zero_padding,
 )
-from .packing import Packing, can_read_values, hidden_positions, packing_of, zero_padding
 
 
-def _is_look_ahead(mask: Tensor | None, length: int) -> bool:
-    if mask is None or mask.shape != (length, length) or mask.requires_grad:
-        return False
-    if not can_read_values(mask) or not (mask.dtype == torch.bool or mask.is_floating_point()):
-        return False
-    future = torch.ones_like(mask, dtype=torch.bool).triu(1)
-    return torch.equal(mask, as_bias(future, mask) if mask.is_floating_point() else future)  # type: ignore[arg-type]
+class Layers:
+    """A stack's layers, as found at the start of a call."""
 
+    def __init__(self, stack: Any) -> None:
+        self.stack, self.parts = stack, list(map(Parts, children_of(stack.layers).values()))
+        self.norm = stack.norm
+        first = stack.layers[0]
+        self.batch_first = first.self_attn.batch_first
+        self.heads, self.norm_first, self.width = 0, False, 0
+        layouts = set()
+        for parts in self.parts:
+            if not parts.is_transparent():
+                layouts = set()
+                break
+            for name in ("self_attn", "multihead_attn"):
+                if (attention := parts.children.get(name)) is not None:
+                    sizes = (attention.num_heads, attention.embed_dim)
+                    layouts.add((*sizes, parts.layer.norm_first, attention.batch_first))
+        # The layers then run as one chain of blocks, and are not called.
+        self.is_fused = len(layouts) == 1
+        if self.is_fused:
+            self.heads, self.width, self.norm_first, _ = layouts.pop()
 
-def _causality(
-    stack: Any, x: Tensor, mask: Tensor | None, is_causal: bool | None, is_open: bool
-) -> tuple[Tensor | None, bool]:
-    """The mask and the flag for the layers. A look-ahead mask is not passed to our own."""
-    length = x.size(1 if x.dim() == 3 and _batch_first(stack) else 0)
-    if _is_look_ahead(mask, length):
-        return (None, True) if is_open else (mask, is_causal is not False)
-    return mask, bool(is_causal)
+    def takes(self, x: Tensor) -> bool:
+        return self.is_fused and x.dim() == 3 and x.size(2) == self.width
 
+    def has_position_wise_norm(self) -> bool:
+        return self.norm is None or is_position_wise(self.norm, stock_classes(self.norm)[0])
 
-def _batch_first(stack: Any) -> bool:
-    return stack.layers[0].self_attn.batch_first
+    def run(
+        self, x: Tensor, own: Visibility, memory: Tensor | None = None, cross: Any = None
+    ) -> Tensor:
+        steps: list[Step] = []
+        for parts in self.parts:
+            attentions = [attention_branch(parts.children["self_attn"], own, None)]
+            if memory is not None:
+                attentions.append(attention_branch(parts.children["multihead_attn"], cross, memory))
+            steps += parts.steps(*attentions, is_whole=False)
+            if not self.is_fused:
+                x, steps = run_steps(x, steps, parts.layer.norm_first), []
+        return run_steps(x, steps, self.norm_first) if steps else x
 
+    def skips(self, padding: Padding) -> bool:
+        return isinstance(padding, Packing) or (self.stack.skip_padding and padding is not None)
 
-def _is_open(stack: Any) -> bool:
-    return all(map(is_transparent, stack.layers))
+    def causality(
+        self, x: Tensor, mask: Tensor | None, is_causal: bool | None, padding: Padding, syncs: bool
+    ) -> tuple[Tensor | None, bool]:
+        """The mask and the flag for the layers. Fused ones get no look-ahead mask, but the flag.
 
+        A GPU's mask is read only if the call `syncs` anyway, or where torch would read it.
+        """
+        if mask is None:
+            return None, bool(is_causal)
+        length = x.size(1 if x.dim() == 3 and self.batch_first else 0)
+        if not self.takes(x):
+            return mask, is_look_ahead(mask, length) if is_causal is None else is_causal
+        if is_causal and padding is None:
+            return mask, True
+        if (syncs or mask.is_cpu) and can_read_values(mask):
+            return (None, True) if is_look_ahead(mask, length) else (mask, False)
+        return mask, bool(is_causal)
 
-def _finish(stack: Any, out: Tensor, padding_mask: Tensor | None) -> Tensor:
-    out = out if stack.norm is None else stack.norm(out)
-    if stack.skip_padding and padding_mask is not None:
-        return zero_padding(out, padding_mask, _batch_first(stack))
-    return out
+    def batch_major(self, x: Tensor) -> Tensor:
+        """To or from (batch, length, width)."""
+        return x if self.batch_first else x.transpose(0, 1).contiguous()
+
+    def finish(self, out: Tensor, padding: Padding) -> Tensor:
+        out = out if self.norm is None else self.norm(out)
+        mask = as_mask(padding)
+        if mask is not None and self.skips(padding):
+            return zero_padding(out, mask, self.batch_first)
+        return out
+
+    def finish_packed(self, tokens: Tensor, packing: Packing, padding: Padding) -> Tensor:
+        if not (self.skips(padding) and self.has_position_wise_norm()):
+            return self.finish(self.batch_major(packing.unpack(tokens)), padding)
+        return self.batch_major(packing.unpack(tokens if self.norm is None else self.norm(tokens)))
 
 
 def _encode(
-    stack: Any,
-    src: Tensor,
-    mask: Tensor | None,
-    padding: Tensor | None,
-    is_causal: bool | None,
-    may_skip: bool,
+    layers: Layers, src: Tensor, mask: Tensor | None, padding: Padding, is_causal: bool | None
 ) -> Tensor:
-    is_open = _is_open(stack)
-    zeroes = mask is None and padding is not None and _torch_would_pack(stack, src, padding)
-    mask, is_causal = _causality(stack, src, mask, is_causal, is_open)
-    if is_open and padding is not None and (may_skip or zeroes):
-        packing = packing_of(src, padding, _batch_first(stack))
-        if packing is not None:
-            tokens = TransformerEncoder.forward_packed(
-                stack, packing.pack(src), packing, mask, is_causal
-            )
-            return _finish(stack, packing.unpack(tokens), padding)
-    masks = (mask, padding) if is_open else (as_bias(mask, src), as_bias(padding, src))
-    for layer in stack.layers:
-        src = layer(src, src_mask=masks[0], src_key_padding_mask=masks[1], is_causal=is_causal)
-    if zeroes and padding is not None:
-        src = zero_padding(src, padding != 0, batch_first=True)
-    return _finish(stack, src, padding)
+    stack, skips, key_padding = layers.stack, layers.skips(padding), as_mask(padding)
+    zeroes = not skips and mask is None and _torch_would_pack(stack, src, key_padding)
+    packing = None
+    if layers.takes(src) and (skips or zeroes):
+        packing = packing_of(src, padding, layers.batch_first)
+    syncs = packing is not None and packing is not padding
+    mask, is_causal = layers.causality(src, mask, is_causal, padding, syncs)
+    if packing is not None:
+        own = visibility_of(layers.heads, True, packing, packing, mask, None, is_causal)
+        tokens = layers.run(packing.pack(layers.batch_major(src)), own)
+        return layers.finish_packed(tokens, packing, padding)
+    if layers.takes(src):
+        layout = (layers.heads, layers.batch_first)
+        src = layers.run(src, visibility_of(*layout, src, src, mask, key_padding, is_causal))
+    else:
+        masks = {"src_mask": as_bias(mask, src), "src_key_padding_mask": as_bias(key_padding, src)}
+        for layer in stack.layers:
+            src = layer(src, **masks, is_causal=is_causal)
+    if zeroes and key_padding is not None:
+        src = zero_padding(src, key_padding != 0, batch_first=True)
+    return layers.finish(src, padding)
 
 
-def _torch_would_pack(stack: Any, src: Tensor, padding: Tensor) -> bool:
+def _torch_would_pack(stack: Any, src: Tensor, padding: Tensor | None) -> bool:
     """Torch's inference path zeroes padded rows before the norm, so ours must do the same."""
-    first = stack.layers[0]
-    if first.training or not stack.use_nested_tensor or src.dim() != 3 or src.is_meta:
+    if padding is None or not stack.use_nested_tensor or src.dim() != 3 or src.is_meta:
         return False
-    if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
+    first = stack.layers[0]
+    if first.training or torch.is_autocast_enabled():
+        return False
+    if not torch.backends.mha.get_fastpath_enabled() or padding.shape != src.shape[:2]:
         return False
     if torch.is_grad_enabled() and any(t.requires_grad for t in (src, *first.parameters())):
-        return False
-    if padding.shape != src.shape[:2]:
         return False
     if not stack.mask_check:
         return True
     hidden = padding != 0
     return can_read_values(hidden) and not (hidden[:, :-1] & ~hidden[:, 1:]).any()
+
+
+def _decoder_packings(
+    layers: Layers, tgt: Tensor, memory: Tensor, padding: Padding, memory_padding: Padding
+) -> tuple[Packing | None, Packing | None]:
+    """The target's and the memory's. Nobody sees the memory's padded rows, so it may come alone."""
+    packing = packing_of(tgt, padding, layers.batch_first) if layers.skips(padding) else None
+    is_wanted = memory_padding is not None and (
+        layers.skips(memory_padding) or is_worth_a_sync(memory)
+    )
+    if packing is None and not is_wanted:
+        return None, None
+    memory_packing = packing_of(memory, memory_padding, layers.batch_first)
+    return None if memory_packing is None else packing, memory_packing
+
+
+def _decode(
+    layers: Layers,
+    tgt: Tensor,
+    memory: Tensor,
+    mask: Tensor | None,
+    memory_mask: Tensor | None,
+    padding: Padding,
+    memory_padding: Padding,
+    is_causal: bool | None,
+    memory_is_causal: bool,
+) -> Tensor:
+    key_padding, memory_key_padding = as_mask(padding), as_mask(memory_padding)
+    if not (layers.takes(tgt) and memory.dim() == 3):
+        mask, is_causal = layers.causality(tgt, mask, is_causal, padding, False)
+        for layer in layers.stack.layers:
+            tgt = layer(
+                tgt,
+                memory,
+                tgt_mask=mask,
+                memory_mask=memory_mask,
+                tgt_key_padding_mask=key_padding,
+                memory_key_padding_mask=memory_key_padding,
+                tgt_is_causal=is_causal,
+                memory_is_causal=memory_is_causal,
+            )
+        return layers.finish(tgt, padding)
+    packing, memory_packing = _decoder_packings(layers, tgt, memory, padding, memory_padding)
+    syncs = packing is not None and packing is not padding
+    mask, is_causal = layers.causality(tgt, mask, is_causal, padding, syncs)
+    heads = layers.heads
+    if memory_packing is None:
+        layout = (heads, layers.batch_first)
+        own = visibility_of(*layout, tgt, tgt, mask, key_padding, is_causal)
+        memory_masks = (memory_mask, memory_key_padding, memory_is_causal)
+        cross = visibility_of(*layout, tgt, memory, *memory_masks)
+        return layers.finish(layers.run(tgt, own, memory, cross), padding)
+    tgt, memory = layers.batch_major(tgt), memory_packing.pack(layers.batch_major(memory))
+    queries = Packing.whole(tgt.size(0), tgt.size(1), tgt.device) if packing is None else packing
+    # Beside key padding, torch goes by the mask and not by the hint.
+    memory_is_causal = memory_is_causal and (memory_mask is None or memory_padding is None)
+    cross = visibility_of(heads, True, queries, memory_packing, memory_mask, None, memory_is_causal)
+    if packing is None:
+        own = visibility_of(heads, True, tgt, tgt, mask, key_padding, is_causal)
+        return layers.finish(layers.batch_major(layers.run(tgt, own, memory, cross)), padding)
+    own = visibility_of(heads, True, packing, packing, mask, None, is_causal)
+    return layers.finish_packed(layers.run(packing.pack(tgt), own, memory, cross), packing, padding)
 
 
 @replaces_base
@@ -115,25 +231,17 @@ class TransformerEncoder(nn.TransformerEncoder):
         self,
         src: Tensor,
         mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
+        src_key_padding_mask: Padding = None,
         is_causal: bool | None = None,
     ) -> Tensor:
-        if not is_fusable(src, self.skip_padding):
-            return nn.TransformerEncoder.forward(self, src, mask, src_key_padding_mask, is_causal)
-        return _encode(self, src, mask, src_key_padding_mask, is_causal, self.skip_padding)
+        padding = src_key_padding_mask
+        if not is_fusable(src, self.skip_padding or isinstance(padding, Packing)):
+            return nn.TransformerEncoder.forward(self, src, mask, as_mask(padding), is_causal)
+        return _encode(Layers(self), src, mask, padding, is_causal)
 
-    def forward_packed(
-        self, tokens: Tensor, packing: Packing, mask: Tensor | None = None, is_causal: bool = False
-    ) -> Tensor:
+    def forward_packed(self, tokens: Tensor, packing: Packing, is_causal: bool = False) -> Tensor:
         """The layers, without the final norm, on (tokens, width)."""
-
-        def attend(attention: Any, x: Tensor) -> Tensor:
-            return attend_packed(attention, x, packing, x, packing, mask, is_causal)
-
-        layer: Any
-        for layer in self.layers:
-            tokens = TransformerEncoderLayer.forward_with(layer, tokens, attend)
-        return tokens
+        return Layers(self).run(tokens, Visibility.of(None, None, is_causal, packing, packing))
 
 
 @replaces_base
@@ -147,43 +255,18 @@ class TransformerDecoder(nn.TransformerDecoder):
         memory: Tensor,
         tgt_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
-        tgt_key_padding_mask: Tensor | None = None,
-        memory_key_padding_mask: Tensor | None = None,
+        tgt_key_padding_mask: Padding = None,
+        memory_key_padding_mask: Padding = None,
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
+        masks, flags = (tgt_mask, memory_mask), (tgt_is_causal, memory_is_causal)
         padding, memory_padding = tgt_key_padding_mask, memory_key_padding_mask
-        if not (is_fusable(tgt, self.skip_padding) and is_dense(memory)):
-            masks = (tgt_mask, memory_mask, padding, memory_padding)
-            return nn.TransformerDecoder.forward(
-                self, tgt, memory, *masks, tgt_is_causal, memory_is_causal
-            )
-        is_open = _is_open(self)
-        tgt_mask, tgt_is_causal = _causality(self, tgt, tgt_mask, tgt_is_causal, is_open)
-        # Nobody can see the memory's padded rows, so they are skipped whatever `skip_padding` is.
-        if is_open and (memory_padding is not None or (self.skip_padding and padding is not None)):
-            packing = packing_of(tgt, padding, _batch_first(self), self.skip_padding)
-            memory_packing = packing and packing_of(memory, memory_padding, _batch_first(self))
-            if packing and memory_packing and packing.batch == memory_packing.batch:
-                packed = (packing.pack(tgt), packing, memory_packing.pack(memory), memory_packing)
-                options = (tgt_mask, memory_mask, tgt_is_causal, memory_is_causal)
-                return _finish(
-                    self,
-                    packing.unpack(TransformerDecoder.forward_packed(self, *packed, *options)),
-                    padding,
-                )
-        for layer in self.layers:
-            tgt = layer(
-                tgt,
-                memory,
-                tgt_mask=tgt_mask,
-                memory_mask=memory_mask,
-                tgt_key_padding_mask=padding,
-                memory_key_padding_mask=memory_padding,
-                tgt_is_causal=tgt_is_causal,
-                memory_is_causal=memory_is_causal,
-            )
-        return _finish(self, tgt, padding)
+        skips = self.skip_padding or isinstance(padding, Packing)
+        if not (is_fusable(tgt, skips) and is_dense(memory)):
+            paddings = as_mask(padding), as_mask(memory_padding)
+            return nn.TransformerDecoder.forward(self, tgt, memory, *masks, *paddings, *flags)
+        return _decode(Layers(self), tgt, memory, *masks, padding, memory_padding, *flags)
 
     def forward_packed(
         self,
@@ -191,42 +274,21 @@ class TransformerDecoder(nn.TransformerDecoder):
         packing: Packing,
         memory: Tensor,
         memory_packing: Packing,
-        mask: Tensor | None = None,
-        memory_mask: Tensor | None = None,
         is_causal: bool = False,
-        memory_is_causal: bool = False,
     ) -> Tensor:
         """The layers, without the final norm, on (tokens, width)."""
-
-        def attend_self(attention: Any, x: Tensor) -> Tensor:
-            return attend_packed(attention, x, packing, x, packing, mask, is_causal)
-
-        def attend_memory(attention: Any, x: Tensor) -> Tensor:
-            return attend_packed(
-                attention, x, packing, memory, memory_packing, memory_mask, memory_is_causal
-            )
-
-        layer: Any
-        for layer in self.layers:
-            tokens = TransformerDecoderLayer.forward_with(layer, tokens, attend_self, attend_memory)
-        return tokens
+        own = Visibility.of(None, None, is_causal, packing, packing)
+        cross = Visibility.of(None, None, False, packing, memory_packing)
+        return Layers(self).run(tokens, own, memory, cross)
 
 
-def _hides_padded_memory(
-    model: Any, src: Tensor, padding: Tensor | None, memory_padding: Tensor | None
-) -> bool:
-    """Whether the encoder's padded rows are hidden from the decoder, and from everyone else."""
-    if padding is None or memory_padding is None or not is_fusable(src):
+def _are_one_mask(first: Padding, second: Padding) -> bool:
+    if first is second:
+        return True
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and can_read_values(first)):
         return False
-    encoder, decoder = model.encoder, model.decoder
-    return (
-        is_ours(encoder, nn.TransformerEncoder)
-        and (encoder.norm is None or is_transparent_child(encoder.norm))
-        and is_stock(decoder, nn.TransformerDecoder)
-        and _is_open(decoder)
-        and can_read_values(src)
-        and torch.equal(hidden_positions(padding), hidden_positions(memory_padding))
-    )
+    is_alike = first.dtype == second.dtype and first.device == second.device
+    return is_alike and torch.equal(first, second)
 
 
 @replaces_base
@@ -240,29 +302,48 @@ class Transformer(nn.Transformer):
         src_mask: Tensor | None = None,
         tgt_mask: Tensor | None = None,
         memory_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        tgt_key_padding_mask: Tensor | None = None,
-        memory_key_padding_mask: Tensor | None = None,
+        src_key_padding_mask: Padding = None,
+        tgt_key_padding_mask: Padding = None,
+        memory_key_padding_mask: Padding = None,
         src_is_causal: bool | None = None,
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
     ) -> Tensor:
-        masks = (tgt_mask, memory_mask)
-        paddings = (tgt_key_padding_mask, memory_key_padding_mask)
-        flags = (tgt_is_causal, memory_is_causal)
-        if not _hides_padded_memory(self, src, src_key_padding_mask, memory_key_padding_mask):
-            return nn.Transformer.forward(
-                self,
-                src,
-                tgt,
-                src_mask,
-                *masks,
-                src_key_padding_mask,
-                *paddings,
-                src_is_causal,
-                *flags,
-            )
+        source: Any = src_key_padding_mask
+        target: Any = tgt_key_padding_mask
+        remembered: Any = memory_key_padding_mask
+        is_fused = (
+            is_ours(self.encoder, nn.TransformerEncoder)
+            and is_ours(self.decoder, nn.TransformerDecoder)
+            and is_fusable(src, self.encoder.skip_padding)
+            and is_dense(tgt)
+        )
+        if is_fused:
+            encoder, decoder = Layers(self.encoder), Layers(self.decoder)
+        if not (is_fused and encoder.takes(src) and decoder.takes(tgt)):
+            masks = (src_mask, tgt_mask, memory_mask, source, target, remembered)
+            flags = (src_is_causal, tgt_is_causal, memory_is_causal)
+            return nn.Transformer.forward(self, src, tgt, *masks, *flags)
         if src.size(-1) != self.d_model or tgt.size(-1) != self.d_model:
             raise ArgumentError(f"src and tgt must have width d_model, {self.d_model}")
-        memory = _encode(self.encoder, src, src_mask, src_key_padding_mask, src_is_causal, True)
-        return self.decoder(tgt, memory, *masks, *paddings, *flags)
+
+        # The packings are made here, so that a GPU is not waited for between the stacks.
+        def packed(layers: Layers, batch: Tensor, padding: Padding) -> Padding:
+            packing = None if padding is None else packing_of(batch, padding, layers.batch_first)
+            return padding if packing is None else packing
+
+        if decoder.skips(remembered) or is_worth_a_sync(src):
+            is_shared = _are_one_mask(source, remembered)
+            remembered = packed(decoder, src, remembered)
+            if is_shared and encoder.has_position_wise_norm():  # nobody sees its padded rows
+                source = remembered
+        if encoder.skips(source):
+            source = packed(encoder, src, source)
+        if decoder.skips(target):
+            target = packed(decoder, tgt, target)
+        syncs = source is not src_key_padding_mask or target is not tgt_key_padding_mask
+        src_mask, src_is_causal = encoder.causality(src, src_mask, src_is_causal, source, syncs)
+        tgt_mask, tgt_is_causal = decoder.causality(tgt, tgt_mask, tgt_is_causal, target, syncs)
+        memory = _encode(encoder, src, src_mask, source, src_is_causal)
+        options = (tgt_mask, memory_mask, target, remembered, tgt_is_causal, memory_is_causal)
+        return _decode(decoder, tgt, memory, *options)

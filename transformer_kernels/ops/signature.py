@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ..backends import tables, thread
 from ..backends.torch_internals import dispatch_mode_count, is_any_autocast_enabled, mode_obstacle
@@ -36,7 +36,7 @@ def once_per_signature(plan: Callable[..., Plan]) -> Callable[..., Plan]:
 
     @functools.wraps(plan)
     def look_up(tensors: tuple[Any, ...], *flags: Any) -> Plan:
-        if is_compiling() or dispatch_mode_count() or mode_obstacle():
+        if is_dynamo_compiling() or dispatch_mode_count() or mode_obstacle():
             return plan(*tensors, *flags)
         signature, grad_mode = None, is_grad_enabled()
         autocasts = is_any_autocast_enabled() and autocast.state()

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 from .. import nn as fused
 from .. import ops
 from ..errors import ArgumentError
-from ..nn.blocks import deferring
-from ..nn.packing import Packing
+from ..nn import Packing, blocks
 from . import search
 from .decoding import CachedDecoding, RepeatedDecoding
 
@@ -104,7 +103,7 @@ class Seq2SeqTransformer(nn.Module):
     def embed(self, embedding: nn.Embedding, ids: Tensor, positions: Tensor) -> Tensor:
         places = self.position_table.index_select(0, positions)
         rows = torch.add(places, embedding(ids), alpha=self.d_model**0.5)
-        return ops.dropout(*deferring(self.embedding_dropout, rows))
+        return blocks.dropout(self.embedding_dropout, rows)
 
     def _embed_batch(
         self, name: str, embedding: nn.Embedding, ids: Tensor
@@ -113,7 +112,7 @@ class Seq2SeqTransformer(nn.Module):
             raise ArgumentError(f"{name} must be integers of shape (batch, length)")
         if ids.size(1) > self.max_length:
             raise ArgumentError(f"{name} is {ids.size(1)} long; max_length is {self.max_length}")
-        packing = Packing(ids == self.pad_id)
+        packing = Packing.of(ids == self.pad_id)
         return self.embed(embedding, packing.pack(ids), packing.positions), packing
 
     def encode(self, src_ids: Tensor) -> tuple[Tensor, Packing]:

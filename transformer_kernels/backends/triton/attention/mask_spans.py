@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ... import shared_masks
 from ..launch import Kernel, Pointer, broadcast_strides, ceil_div, kernel
 from .sequence import Sequence
 from .tile_table import SHORT
@@ -105,6 +106,14 @@ def prepare_mask(mask: Tensor) -> tuple[Tensor, Tensor | None]:
 
     They are not for a few keys, nor for a float mask that differs by head: that is a bias.
     """
+    kept = shared_masks.prepared(mask)
+    if "triton" not in kept:
+        kept["triton"] = _summarize(mask)
+    copy, spans = kept["triton"]
+    return mask if copy is None else copy, spans
+
+
+def _summarize(mask: Tensor) -> tuple[Tensor | None, Tensor | None]:
     strides = broadcast_strides(mask) or ()
     *sizes, keys = mask.shape
     batch, heads, queries = (
@@ -120,4 +129,4 @@ def prepare_mask(mask: Tensor) -> tuple[Tensor, Tensor | None]:
         rows = batch * heads * queries
         scalars = (rows, heads, queries, keys)
         _prepared().launch(ceil_div(rows, _ROWS), (mask, copy, spans), strides, *scalars)
-    return mask if copy is None else copy[..., :keys], spans
+    return None if copy is None else copy[..., :keys], spans

@@ -1,0 +1,169 @@
+"""A residual block: a branch, dropout, an addition and a norm, as one autograd node.
+
+The node serves eager calls on our kernels. Any other call, such as one that is traced, transformed
+or wrong, runs op by op, where each op routes it or names the argument at fault.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.interface import MAX_HEAD_SIZE
+from ..backends.torch_internals import dispatch_mode_count, mode_obstacle
+from . import autocast, routing
+from .block_node import Dtypes, Options, apply_block, block_forward
+from .branches import AttentionBranch, FeedForwardBranch, Norm, add_and_norm
+from .linear import ACTIVATIONS
+from .seed import Seeds
+from .signature import once_per_signature
+
+_NO_NORM = (None, None)
+
+
+def residual_block(
+    branch: Callable[[Tensor], Tensor],
+    input: Tensor,
+    residual: Tensor | None = None,
+    dropout_p: float = 0.0,
+    norm: Norm | None = None,
+    return_sum: bool = False,
+    seeds: Seeds | None = None,
+    pre_norm: Norm | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """`norm(residual + dropout(branch(pre_norm(input))))`, less any None part, and the sum.
+
+    The residual is usually the input. In a pre-norm chain, each block also takes the next one's
+    norm and `return_sum`, which fuses that norm with the addition; the next block then gets the two
+    results as its input and residual. The blocks of a stack share their `seeds`.
+    """
+    fused: Any = branch
+    kind, route = type(branch), None
+    if kind is AttentionBranch or kind is FeedForwardBranch:
+        memory = fused.memory if kind is AttentionBranch else None
+        norms = (*(norm or _NO_NORM)[:2], *(pre_norm or _NO_NORM)[:2])
+        operands = (input, memory, *fused.weights, *fused.biases)
+        route, dtypes = _plan((*operands, residual, *norms), norm is not None and norm.rms)
+    if route is None or not _fits(fused, input, residual, dropout_p, norm, pre_norm):
+        out = branch(input if pre_norm is None else pre_norm(input))
+        return add_and_norm(out, residual, dropout_p, norm, return_sum)
+    inner_seed = seed = None
+    if fused.dropout_p or dropout_p:
+        inner_seed, seed = (seeds or Seeds(1)).take(input)
+        inner_seed, seed = inner_seed if fused.dropout_p else None, seed if dropout_p else None
+    after = (dropout_p, seed, norm, return_sum, residual is input, pre_norm)
+    options = Options(route.backend, dtypes, fused, inner_seed, *after)
+    if route.training:
+        return apply_block(options, residual, *norms, *operands)[:2]
+    return block_forward(None, options, residual, *norms, *operands)
+
+
+@once_per_signature
+def _plan(*facts: Any) -> tuple[routing.Route | None, Any]:
+    """The route if the node takes these tensors, and its `Dtypes`."""
+    operands, residual, rms = facts[:-6], facts[-6], facts[-1]
+    input, refusal = operands[0], (None, None)
+    if torch.compiler.is_compiling() or dispatch_mode_count():
+        return refusal
+    tensors = [tensor for tensor in facts[:-1] if tensor is not None]
+    if not all(isinstance(tensor, Tensor) and tensor.device == input.device for tensor in tensors):
+        return refusal
+    if any(tensor.dtype not in routing.KERNEL_DTYPES for tensor in tensors):
+        return refusal
+    dtype = autocast.lowered_dtype(input)
+    sum_dtype = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+    for operand in operands:
+        if operand is not None and not (
+            autocast.lowered_dtype(operand) == dtype and operand.dtype in (dtype, torch.float32)
+        ):
+            return refusal
+    if mode_obstacle() or routing.tensor_obstacle(*tensors):
+        return refusal
+    route = routing.route("residual_block", *tensors, dtype=dtype)
+    out_dtype = autocast.result_dtype("rms_norm" if rms else "layer_norm", input, sum_dtype)
+    given = tuple(None if tensor is None else tensor.dtype for tensor in (residual, *operands[:2]))
+    casts = any(operand is not None and operand.dtype != dtype for operand in operands)
+    dtypes = Dtypes(dtype, casts, sum_dtype, out_dtype, given)
+    return refusal if route.backend == "torch" else (route, dtypes)
+
+
+def _fits(
+    branch: Any,
+    input: Tensor,
+    residual: Tensor | None,
+    dropout_p: float,
+    norm: Norm | None,
+    pre_norm: Norm | None,
+) -> bool:
+    """Whether the node knows these options, and the shapes are right and not empty."""
+    if not (0 <= dropout_p <= 1 and 0 <= branch.dropout_p <= 1):
+        return False
+    shape, weights = input.shape, branch.weights
+    if len(shape) < 2 or 0 in shape or weights[-1].dim() != 2:
+        return False
+    width, inner = weights[-1].shape
+    if type(branch) is FeedForwardBranch:
+        sizes = [inner, width]
+        if branch.activation not in ACTIVATIONS:
+            return False
+    elif not _attention_fits(branch, input):
+        return False
+    else:
+        shared = inner // branch.heads * branch.kv_heads
+        sizes = [inner + 2 * shared, width] if len(weights) == 2 else [inner, shared, shared, width]
+    if len(weights) != len(sizes) or len(branch.biases) != len(sizes) or 0 in sizes:
+        return False
+    for index, size in enumerate(sizes):
+        bias = branch.biases[index]
+        if bias is not None and bias.shape != (size,):
+            return False
+        if index + 1 < len(sizes) and weights[index].shape != (size, shape[-1]):
+            return False
+    if residual is None:
+        return norm is None and pre_norm is None
+    for given in (norm, pre_norm):
+        if given is not None:
+            if not isinstance(given.eps, float):
+                return False
+            for parameter in given[:2]:
+                if parameter is not None and parameter.shape != (width,):
+                    return False
+    return residual.shape == (*shape[:-1], width) and (pre_norm is None or residual is input)
+
+
+def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
+    """Whether the node knows this attention's options, and its masks are for these rows."""
+    mask, padding, _, queries, keys, batch_first = branch.visibility
+    source = input if branch.memory is None else branch.memory
+    dim, rest = divmod(branch.weights[-1].size(1), branch.heads)
+    if rest or dim > MAX_HEAD_SIZE or branch.heads % branch.kv_heads:
+        return False
+    if branch.transform is not None or branch.recorded is not None:
+        return False
+    if source.shape[-1:] != input.shape[-1:] or not source.numel():
+        return False
+    if queries is not None and keys is not None:
+        offsets = queries.offsets, keys.offsets
+        is_alike = offsets[0].shape == offsets[1].shape
+        is_alike = is_alike and offsets[0].device == offsets[1].device == input.device
+        return is_alike and not branch.needs_positions()
+    if input.dim() != 3 or source.dim() != 3:
+        return False
+    order = slice(2) if batch_first else slice(1, None, -1)
+    (batch, length), key_shape = input.shape[order], source.shape[order]
+    if padding is not None and (
+        padding.dtype is not torch.bool
+        or padding.shape != key_shape
+        or padding.device != input.device
+    ):
+        return False
+    if mask is not None:
+        if mask.requires_grad or mask.device != input.device or routing.tensor_obstacle(mask):
+            return False
+        batches, heads, *sizes = mask.shape
+        if batches not in (1, batch) or heads not in (1, branch.heads) or mask.stride(-1) != 1:
+            return False
+        if sizes != [length, key_shape[1]]:
+            return False
+    return key_shape[0] == batch

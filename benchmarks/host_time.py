@@ -4,9 +4,12 @@
 
 The ops run on small CPU tensors, and every kernel is replaced by a function that does nothing. What
 remains is what a GPU waits for before each launch: checks, routing, allocation and autograd.
+A model starts the autograd engine once for many ops, so the backward pass is also timed in a chain.
 """
 
 import contextlib
+import functools
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +24,7 @@ from transformer_kernels.backends import cpp, products, tables
 from transformer_kernels.backends.interface import Kernels
 from transformer_kernels.tuning import crossovers
 
-CALLS, ROUNDS = 500, 30
+CALLS, ROUNDS, LINKS = 100, 100, 10
 SQUARE, VECTOR, HEADS = (16, 16), (16,), (2, 2, 8, 16)
 LABELS = torch.zeros(16, dtype=torch.int64)
 CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
@@ -69,25 +72,39 @@ def python_calls(call: Callable[[], object]) -> int:
     return events.count("call")
 
 
-def measure(function: Callable[..., Tensor], shapes: list[Any]) -> tuple[float, float, int]:
-    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    grad = torch.ones_like(function(*inputs))
-    both = microseconds(lambda: torch.autograd.grad(function(*inputs), inputs, grad))
-    with torch.no_grad():
-        forward = microseconds(lambda: function(*inputs))
-        return forward, both, python_calls(lambda: function(*inputs))
+def with_backward(function: Callable[..., Tensor], shapes: list[Any], links: int) -> float:
+    """Of one call in a chain, in which each takes the last one's output and its own parameters."""
+    first = torch.randn(shapes[0], requires_grad=True)
+    rest = [[torch.randn(s, requires_grad=True) for s in shapes[1:]] for _ in range(links)]
+    leaves = [first, *(leaf for parameters in rest for leaf in parameters)]
+    grad = torch.ones_like(function(first, *rest[0]))
+    if links > 1 and grad.shape != first.shape:
+        return math.nan
+
+    def step() -> None:
+        out = first
+        for parameters in rest:
+            out = function(out, *parameters)
+        torch.autograd.grad(out, leaves, grad)
+
+    return microseconds(step) / links
+
+
+def report(name: str, function: Callable[..., Tensor], shapes: list[Any]) -> None:
+    call = functools.partial(function, *(torch.randn(shape) for shape in shapes))
+    times = microseconds(call), *(with_backward(function, shapes, n) for n in (1, LINKS))
+    print(f"{name:24}", *(f"{each:15.1f}" for each in times), f"{python_calls(call):15}")
 
 
 def main() -> None:
-    print(f"{'':32}{'forward, µs':>14}{'with backward':>16}{'Python calls':>15}")
+    columns = ("forward, µs", "with backward", "in a chain", "Python calls")
+    print(" " * 24, *(f"{column:>15}" for column in columns))
     with launches_left_out() as launches:
         for name, (function, shapes) in CASES.items():
             launches.clear()
-            forward, both, calls = measure(function, shapes)
+            report(name, function, shapes)
             assert launches, f"{name} did not reach a kernel"
-            print(f"{name:32}{forward:14.1f}{both:16.1f}{calls:15}")
-    forward, both, _ = measure(torch.neg, [SQUARE])
-    print(f"{'torch.neg, for scale':32}{forward:14.1f}{both:16.1f}")
+    report("torch.neg, for scale", torch.neg, [SQUARE])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -16,6 +17,7 @@ from transformer_kernels import backends
 from transformer_kernels.backends import cpp, products, tables
 from transformer_kernels.backends import torch as composed
 from transformer_kernels.ops import routing, signature
+from transformer_kernels.seq2seq import Seq2SeqTransformer, decoding
 from transformer_kernels.tuning import crossovers
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -67,6 +69,32 @@ def test_a_capture_takes_ours_for_small_calls_too(wins):
     with routing.capturing():
         assert [softmax_is_ours(size) for size in (1, 19, 20)] == [True, True, False]
     assert not softmax_is_ours(1)
+
+
+def test_threads_capture_fused_steps_in_turn_on_one_stream(monkeypatch):
+    """On a stand-in for CUDA's graphs, which runs the step on the CPU."""
+    active, captures = [], []
+
+    @contextlib.contextmanager
+    def capture(graph, stream, capture_error_mode):
+        active.append(graph)
+        with launches() as names:
+            yield
+        time.sleep(0.01)  # lets another thread in, if nothing keeps it out
+        captures.append((len(active), stream, capture_error_mode, "layer_norm_forward" in names))
+        active.pop()
+
+    for name in ("CUDAGraph", "Stream", "stream", "current_stream", "device"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args: mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    model = Seq2SeqTransformer(12, 12, 16, 2, 1, 24).eval().requires_grad_(False)
+    steps = [decoding.CachedDecoding(model, torch.tensor([[5, 2]]), 1, 4) for _ in range(3)]
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(decoding.CachedDecoding._capture, steps))
+        assert captures == [(1, decoding._capture_stream(CPU), "thread_local", True)] * 3
+    finally:
+        decoding._capture_stream.cache_clear()
 
 
 @pytest.mark.parametrize(

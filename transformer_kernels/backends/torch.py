@@ -77,10 +77,10 @@ def _masked(scores: Tensor, mask: Tensor | None) -> Tensor:
 def _softmax_or_zeros(scores: Tensor) -> Tensor:
     if scores.size(-1) == 0:
         return scores
-    blind = scores.detach().amax(-1, keepdim=True) == -math.inf
-    if blind.is_cpu and is_eager(blind) and not blind.any():
+    fully_masked = scores.detach().amax(-1, keepdim=True) == -math.inf
+    if fully_masked.is_cpu and is_eager(fully_masked) and not fully_masked.any():
         return scores.softmax(-1)
-    return scores.masked_fill(blind, 0.0).softmax(-1).masked_fill(blind, 0.0)
+    return scores.masked_fill(fully_masked, 0.0).softmax(-1).masked_fill(fully_masked, 0.0)
 
 
 def softmax(

@@ -128,13 +128,13 @@ def _on_an_accelerator(
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     if mask.is_floating_point():
         query, key, value = (t.to(mask.dtype) for t in (query, key, value))
-        blind = mask.detach().amax(-1, keepdim=True) == -math.inf
+        fully_masked = mask.detach().amax(-1, keepdim=True) == -math.inf
     else:
-        blind = ~mask.any(-1, keepdim=True)
+        fully_masked = ~mask.any(-1, keepdim=True)
     # They disagree about a query that sees no key, so it sees them all and is zeroed afterwards.
-    mask = mask.masked_fill(blind, mask.dtype == torch.bool)
+    mask = mask.masked_fill(fully_masked, mask.dtype == torch.bool)
     out = F.scaled_dot_product_attention(query, key, value, mask, **options)
-    return out.masked_fill(blind, 0.0).to(dtype)
+    return out.masked_fill(fully_masked, 0.0).to(dtype)
 
 
 def _packed(call: Attention) -> Tensor | None:

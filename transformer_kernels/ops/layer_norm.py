@@ -88,7 +88,7 @@ def add_layer_norm(
     eps, dropout_p = checks.number("eps", eps), checks.probability("dropout_p", dropout_p)
     if residual is None:
         raise TypeError("residual must be a tensor, not None")
-    route, dtype, _ = _plan((input, residual, weight, bias), False, dropout_p != 0.0)
+    route, dtype, suits_torch = _plan((input, residual, weight, bias), False, dropout_p != 0.0)
     if input.is_nested:
         total = F.dropout(input, dropout_p) + residual
         out = F.layer_norm(total, (total.size(-1),), weight, bias, eps)
@@ -101,7 +101,10 @@ def add_layer_norm(
     backend, seed = route.at(input.numel()), draw_seed(dropout_p, input)
     if backend == "torch":
         total = composed.dropout(input, seed, dropout_p) + residual
-        out = composed.layer_norm(total, weight, bias, eps, False, dtype)
+        if suits_torch:
+            out = torch.layer_norm(total, (shape[-1],), weight, bias, eps)
+        else:
+            out = composed.layer_norm(total, weight, bias, eps, False, dtype)
     else:
         tensors = (input, residual, weight, bias, seed)
         options = (dropout_p, eps, False, bool(return_sum), dtype)
@@ -117,7 +120,7 @@ def _normalize(
     eps: float | None,
     rms: bool,
 ) -> Tensor:
-    route, dtype, is_uniform = _plan((input, None, weight, bias), rms, False)
+    route, dtype, suits_torch = _plan((input, None, weight, bias), rms, False)
     if eps is None and rms:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
     eps = checks.number("eps", eps)  # type: ignore[arg-type]
@@ -135,7 +138,7 @@ def _normalize(
         )
     _check_parameters(shape, weight, bias)
     backend = route.at(input.numel())
-    if backend == "torch" and is_uniform and not rms:
+    if backend == "torch" and suits_torch:
         return torch.layer_norm(input, shape, weight, bias, eps)
     if count > 1:
         input = input.flatten(-count)
@@ -158,14 +161,21 @@ def _plan(
     rms: bool,
     has_dropout: bool,
 ) -> tuple[routing.Route, torch.dtype, bool]:
-    """The route, the result's dtype, and whether the input and the parameters all have that."""
+    """The route, the result's dtype, and whether `torch.layer_norm` takes these dtypes."""
     checks.floating("input", input)
     checks.optional_floating(input, residual=residual, weight=weight, bias=bias)
     op = "rms_norm" if rms else "layer_norm"
     rival = None if has_dropout else op if residual is None else f"add_{op}"
-    dtype = autocast.result_dtype(op, input, _sum_dtype(input, residual))
-    is_uniform = all(t is None or t.dtype == dtype for t in (input, weight, bias))
-    return routing.route(op, input, residual, weight, bias, rival=rival), dtype, is_uniform
+    sum_dtype = _sum_dtype(input, residual)
+    dtype = autocast.result_dtype(op, input, sum_dtype)
+    route = routing.route(op, input, residual, weight, bias, rival=rival)
+    parameters = [t.dtype for t in (weight, bias) if t is not None]
+    # Its CPU kernel also takes float32 parameters with a 16-bit input, as autocast gives them.
+    is_mixed = input.is_cpu and route.backend != "torch" and dtype.itemsize == 2
+    fits = all(each == dtype for each in parameters) or (
+        is_mixed and all(each == torch.float32 for each in parameters)
+    )
+    return route, dtype, fits and sum_dtype == dtype and not rms
 
 
 def _check_parameters(shape: Sequence[int], weight: Tensor | None, bias: Tensor | None) -> None:

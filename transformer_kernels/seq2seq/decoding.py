@@ -17,7 +17,10 @@ from ..ops.replay import Recording
 # A recording costs about one step, and is dropped when a sentence ends. After the first has ended,
 # the batch must keep its size for this many steps before another is made.
 _STEPS_BEFORE_RECORDING = 3
-_capture_lock = threading.Lock()  # a process can capture only one CUDA graph at a time
+
+capture_lock = threading.Lock()
+"""A process captures one CUDA graph at a time, and meanwhile its GPU generator serves no other
+thread. A replay touches that generator too."""
 
 
 @functools.cache
@@ -60,7 +63,7 @@ class CachedDecoding:
     def _capture(self) -> None:
         """The graph serves every row; those not in use write only to their own cache rows."""
         rows, device = self.tokens.size(0), self.tokens.device
-        with _capture_lock, torch.cuda.device(device), routing.capturing():
+        with capture_lock, torch.cuda.device(device), routing.capturing():
             self.graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
@@ -74,8 +77,11 @@ class CachedDecoding:
         self.tokens[: self.count] = tokens
         self.steps_at_this_count += 1
         is_full = self.count == self.tokens.size(0)
-        if self.graph is not None:
+        if isinstance(self.graph, Recording):
             self.graph.replay()
+        elif self.graph is not None:
+            with capture_lock:
+                self.graph.replay()
         elif tokens.is_cpu and (is_full or self.steps_at_this_count == _STEPS_BEFORE_RECORDING):
             with routing.capturing(), Recording() as self.graph:
                 self.logits = self._logits(self.count)

@@ -13,34 +13,120 @@ import pytest
 
 pytest.importorskip("triton")
 
+import triton
+
 from .support.compilation import SHARED_MEMORY
 
 ROOT = Path(__file__).parents[1]
+TRITON = triton.__version__.rsplit(".", 1)[0]
+TENSOR_MEMORY = 512  # columns, on sm_100
 HELPERS = ("summarize_mask", "merge_splits", "column_sums", "split_heads_kernel")  # no products
+HELPERS += ("scan_rows", "split_rows")
+# Bytes. The main kernels should not spill, and this one does in Triton 3.9.
+SPILLED = {("attention main head 128", "attention_keys"): 32}
+# Even tiles of 16 by 16 do not fit sm_86 here: the backward pass of long float32 heads over 128.
+TOO_LARGE = "float32 256 512"
+
+# Instructions for each score on sm_90, in the loop over clear tiles and in that over edge tiles.
+# At head size 64 the tensor cores take as long as 8 of them. None means that there is no budget.
+BUDGETS = {
+    "forward: plain": (9, 13),
+    "forward: mask": (9, None),
+    "forward: dropout": (15, None),
+    "forward: dropout and padding": (19, None),
+    "forward: bias": (None, None),
+    "forward: float32": (19.5, None),
+    "queries: plain": (9, None),
+    "queries: learned bias": (20, None),
+    "queries: float32": (28, None),
+    "bias: learned bias": (20,),
+    "keys: plain": (12, None),
+    "keys: dropout": (21, None),
+    "keys: float32": (41.5, None),
+    "one_pass: plain": (15, None),
+}
+# Loops that miss their budget, by Triton version, case and loop. They must not grow further.
+ABOVE_BUDGET = {
+    ("3.6", "forward: plain", 1): 13.1,
+    ("3.6", "forward: dropout", 0): 15.6,
+    ("3.9", "forward: plain", 1): 13.3,
+    ("3.9", "forward: dropout", 0): 15.3,
+    ("3.9", "queries: float32", 0): 28.5,
+}
+# The budget for these is zero. The bias kernel's loop does not meet it.
+SYNCHRONOUS_LOADS = {"bias: learned bias": 5}
+# Two blocks of 8 warps share a multiprocessor at 128 registers. A cap reaches that by spilling if
+# it must, so the clear loop's reloads are counted too. The budget is zero, and these miss it.
+CAPPED = ("forward: plain", "forward: mask", "forward: dropout", "forward: dropout and padding")
+CAPPED += ("queries: plain",)
+SPILL_LOADS = {("3.9", "forward: dropout and padding"): 7, ("3.9", "queries: plain"): 5}
+
+
+def compiled(architecture, *arguments):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compilation", str(architecture), *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [loads(line) for line in done.stdout.splitlines()]
+
+
+def fits(kernel, architecture):
+    has_room = kernel["shared"] <= SHARED_MEMORY[architecture]
+    return has_room and kernel["tensor_memory"] <= TENSOR_MEMORY
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_triton_kernels(architecture):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compilation", str(architecture)]
-    command += ["--all-tiles"] * (os.environ.get("TK_ALL_TILES") == "1")
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    kernels = [loads(line) for line in done.stdout.splitlines()]
-    assert len(kernels) > 20
+    kernels = compiled(architecture)
+    names = {kernel["kernel"] for kernel in kernels}
+    forms = ("forward", "short", "queries", "keys", "one_pass", "bias")
+    assert names >= {*(f"attention_{form}" for form in forms), "split_product"}
     for kernel in kernels:
         case, is_helper = kernel["case"], kernel["kernel"] in HELPERS
-        assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
+        assert fits(kernel, architecture), kernel
         if "main" in case and architecture == 90:
-            assert kernel["spilled"] == 0, kernel
-        if case.startswith("attention main") and architecture == 90 and not is_helper:
+            assert kernel["spilled"] <= SPILLED.get((case, kernel["kernel"]), 0), kernel
+        if case.startswith(("attention main", "product")) and architecture == 90 and not is_helper:
             assert "wgmma" in kernel["tensor_cores"], kernel
-        if case.startswith(("attention", "decode")) and not is_helper:
+        if case.startswith(("attention", "decode", "product")) and not is_helper:
             assert kernel["tensor_cores"], kernel
         if case.startswith("rows") and not is_helper:
             assert kernel["wide_loads"], kernel
     by_length = Counter(kernel["kernel"] for kernel in kernels if kernel["case"] == "lengths")
     assert max(by_length.values(), default=0) <= 8, by_length
+
+
+@pytest.mark.skipif(TRITON not in ("3.6", "3.9"), reason="counted for Triton 3.6 and 3.9")
+def test_attention_loops_keep_their_budgets():
+    kernels = compiled(90, "--cases=loops")
+    assert [kernel["case"] for kernel in kernels] == list(BUDGETS)
+    for kernel in kernels:
+        case, loops = kernel["case"], kernel["loops"]
+        # Padding adds a last loop, for keys with holes. That is rare, so it has no budget.
+        assert len(loops) == len(BUDGETS[case]) + ("padding" in case), kernel
+        for index, (loop, budget) in enumerate(zip(loops, BUDGETS[case], strict=False)):
+            bound = ABOVE_BUDGET.get((TRITON, case, index), budget)
+            assert bound is None or loop["per_score"] <= bound, kernel
+            assert loop["synchronous_loads"] <= SYNCHRONOUS_LOADS.get(case, 0), kernel
+            assert loop["atomics"] == 0 or case.startswith("one_pass"), kernel
+        if case in CAPPED:
+            assert kernel["registers"] <= 128, kernel
+            assert 2 * kernel["shared"] <= SHARED_MEMORY[90], kernel
+            assert loops[0]["spill_loads"] <= SPILL_LOADS.get((TRITON, case), 0), kernel
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+def test_safe_tiles_fit(architecture):
+    is_whole = os.environ.get("TK_ALL_TILES") == "1"
+    if not is_whole and architecture != min(SHARED_MEMORY, key=SHARED_MEMORY.get):
+        pytest.skip("set TK_ALL_TILES=1")
+    tightest = "" if is_whole else "float32 (64|128) 512 masked"
+    kernels = compiled(architecture, "--cases=tiles", f"--only={tightest}")
+    assert kernels
+    misfits = [kernel for kernel in kernels if not fits(kernel, architecture)]
+    if misfits and architecture == 86 and all(TOO_LARGE in kernel["case"] for kernel in misfits):
+        pytest.xfail(f"{TOO_LARGE} has no tiles that fit")
+    assert misfits == []
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -1,6 +1,6 @@
 """Compiles what the Triton launchers would launch on a given card, with no GPU.
 
-    python -m tests.support.compilation 90 [--all-tiles] [--only TEXT]
+    python -m tests.support.compilation 90 [--cases loops|tiles] [--only TEXT]
 
 prints one JSON line a kernel. The public ops run on CPU tensors with Triton's own argument
 handling; only the launch itself is left out. It needs a process without TRITON_INTERPRET.
@@ -12,16 +12,20 @@ import json
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler
 from triton.runtime.jit import JITFunction
 
 import transformer_kernels as tk
 from transformer_kernels import backends
-from transformer_kernels.backends import gpu
+from transformer_kernels.backends import gpu, tables
+from transformer_kernels.backends.triton.attention.tile_table import STYLES, entry_name
+from transformer_kernels.backends.triton.product import product
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 90: 232_448, 100: 232_448}  # bytes a block
@@ -38,11 +42,34 @@ def train(*outputs):
 def attention(dtype=BF16, dim=64, length=512, padded=False, masked=False, **options):
     inputs = [leaf(2, heads, length, dim, dtype=dtype) for heads in (4, *[2 if masked else 4] * 2)]
     if padded or masked:
-        options |= {"dropout_p": 0.1, "key_padding_mask": torch.zeros(2, length, dtype=torch.bool)}
+        options = {"dropout_p": 0.1} | options
+        options["key_padding_mask"] = torch.zeros(2, length, dtype=torch.bool)
     if masked:
         options |= {"attn_mask": leaf(4, length, length, dtype=F32), "need_weights": True}
     result = tk.scaled_dot_product_attention(*inputs, enable_gqa=True, **options)
     train(*result) if masked else train(result)
+
+
+def attention_in_tf32(*args, **options):
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    attention(F32, *args, **options)
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+def attention_kernel(name, tiles, dtype=BF16, **options):
+    """One kernel of attention, at head size 64 and with the given tiles."""
+    entries = {entry_name(name, dtype.itemsize, 64, style, 0): tiles for style in STYLES}
+    tables.install(-1, tables.Table(entries))
+    compilation.only = f"attention_{name}"
+    attention(dtype, **options)
+    compilation.only = None
+    tables.install(-1, tables.Table())
+
+
+def float32_product(rows, depth, width, accumulates=False):
+    left, right = torch.zeros(rows, depth), torch.zeros(depth, width)
+    bias = None if accumulates else torch.zeros(width)
+    product(torch.zeros(rows, width), left, right, bias, accumulates)
 
 
 def varlen(length):
@@ -91,6 +118,8 @@ CASES = {
     "attention masked": case(attention, masked=True),
     "attention float32": case(attention, F32, length=48, padded=True),
     "attention packed": case(varlen, 48),
+    "attention one pass": case(attention_kernel, "one_pass", [64, 64, 4, 1, None], padded=True),
+    "product main": case(float32_product, 128, 4096, 256),
     "decode main": case(decode, BF16, 128, beams=True),
     "rows main softmax": case(softmax, 512),
     "rows main add_layer_norm": case(add_layer_norm, 1024),
@@ -109,35 +138,112 @@ HOPPER_CASES = {
     "rows main gelu_tanh": case(linear, "gelu_tanh"),
     "lengths": varying_lengths,
 }
-ALL_TILES = {
-    f"attention {dtype} {dim} {length} {'masked' if masked else 'plain'}": case(
-        attention, dtype, dim, length, padded=True, masked=masked
-    )
-    for dtype in (BF16, F32)
+
+BY_QUERIES, CAPPED, BY_KEYS = [128, 64, 8, 3, None], [128, 64, 8, 3, 128], [64, 128, 8, 2, None]
+LOOPS = {
+    f"{kernel}: {name}": case(attention_kernel, kernel, tiles, **options)
+    for kernel, name, tiles, options in [
+        ("forward", "plain", CAPPED, {}),
+        ("forward", "mask", CAPPED, {"length": 500, "attn_mask": torch.ones(500, 500).bool()}),
+        ("forward", "dropout", CAPPED, {"dropout_p": 0.1}),
+        ("forward", "dropout and padding", CAPPED, {"padded": True}),
+        ("forward", "bias", BY_QUERIES, {"length": 500, "attn_mask": leaf(4, 500, 500)}),
+        ("forward", "float32", [128, 64, 8, 2, None], {"dtype": F32}),
+        ("queries", "plain", CAPPED, {}),
+        ("queries", "learned bias", BY_QUERIES, {"attn_mask": leaf(4, 512, 512)}),
+        ("queries", "float32", [128, 64, 8, 2, None], {"dtype": F32}),
+        ("bias", "learned bias", [128, 64, 8, 2, None], {"attn_mask": leaf(4, 512, 512)}),
+        ("keys", "plain", BY_KEYS, {}),
+        ("keys", "dropout", BY_KEYS, {"dropout_p": 0.1}),
+        ("keys", "float32", BY_KEYS, {"dtype": F32}),
+        ("one_pass", "plain", BY_KEYS, {}),
+    ]
+}
+
+# Float16 takes the same room as bfloat16, and other head sizes round up to these.
+TILES = {
+    f"{dtype} {dim} {length} {style}": case(run, dim, length, **options)
+    for style, options in {
+        "masked": {"masked": True},
+        "plain": {},
+        "dropout": {"padded": True},
+        "padded": {"padded": True, "dropout_p": 0.0},
+    }.items()
+    for dtype, run in {
+        "bfloat16": case(attention, BF16),
+        "float32": case(attention, F32),
+        "tf32": attention_in_tf32,
+    }.items()
     for dim in (64, 128, 256)
-    for length in (16, 100, 512)
-    for masked in (False, True)
+    for length in (512, 112, 48)
 }
 
 
-def describe(kernel):
+def cuobjdump(option, kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    ptx = kernel.asm["ptx"]
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def score_loops(sass):
+    """The innermost loops that have both products and exponentials, in the order of the code.
+
+    A loop is what a backward branch spans. Each score takes one exponential.
+    """
+    pattern = r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d+\s+)?([A-Z0-9_.]+)([^;]*);"
+    code = [(int(at, 16), opcode, operands) for at, opcode, operands in re.findall(pattern, sass)]
+    loops, last_end = [], -1
+    for end, opcode, operands in code:
+        target = opcode.startswith("BRA") and re.search(r"0x[0-9a-f]+", operands)
+        if not target or not last_end < (start := int(target[0], 16)) < end:
+            continue
+        body = [opcode for at, opcode, _ in code if start <= at <= end]
+        counts, scores = Counter(opcode.split(".")[0] for opcode in body), body.count("MUFU.EX2")
+        if scores and (counts["HGMMA"] or counts["HMMA"]):
+            last_end = end
+            loops.append(
+                {
+                    "per_score": round(len(body) / scores, 1),
+                    "synchronous_loads": counts["LDG"],
+                    "spill_loads": counts["LDL"],
+                    "atomics": counts["RED"] + counts["REDG"] + counts["ATOMG"],
+                }
+            )
+    return loops
+
+
+def describe(kernel, with_loops):
+    usage, ptx = cuobjdump("--dump-resource-usage", kernel), kernel.asm["ptx"]
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": sorted(set(re.findall(r"wgmma|tcgen05\.mma|mma\.sync", ptx))),
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32)", ptx)),
-    }
+    } | ({"loops": score_loops(cuobjdump("-sass", kernel))} if with_loops else {})
 
 
-def compile_instead_of_launching(architecture, compiled):
+class MemoryIsKnown(Exception):
+    """Ends a compilation before LLVM and ptxas, which take most of its time."""
+
+
+def stop_once_memory_is_known(module, context):
+    raise MemoryIsKnown(
+        {
+            "shared": module.get_int_attr("ttg.shared"),
+            "tensor_memory": module.get_int_attr("ttg.tensor_memory_size") or 0,
+        }
+    )
+
+
+compilation = SimpleNamespace(only=None, found={})
+
+
+def compile_instead_of_launching(architecture, cases):
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
@@ -146,11 +252,22 @@ def compile_instead_of_launching(architecture, compiled):
     triton.runtime.driver.set_active(driver)
     gpu._INTERPRETER = gpu.Card(architecture, 132, SHARED_MEMORY[architecture])
     backends.why_not_on = lambda *args: None
-    run = JITFunction.run
+    tables.install(-1, tables.Table())
+    if cases == "tiles":
+        compiler.llvm.to_module = stop_once_memory_is_known
+    run, found = JITFunction.run, compilation.found
 
     def compile_only(self, *args, warmup, **options):
-        kernel = run(self, *args, warmup=True, **options)
-        compiled[kernel.hash] = kernel
+        name = self.repr(None)
+        if compilation.only not in (None, name):
+            return
+        try:
+            kernel = run(self, *args, warmup=True, **options)
+        except MemoryIsKnown as known:
+            found[name] = {"kernel": name, **known.args[0]}
+        else:
+            if kernel.hash not in found:
+                found[kernel.hash] = describe(kernel, with_loops=cases == "loops")
 
     JITFunction.run = compile_only
 
@@ -158,21 +275,22 @@ def compile_instead_of_launching(architecture, compiled):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", type=int, choices=SHARED_MEMORY)
-    parser.add_argument("--all-tiles", action="store_true", help="every entry of the tile table")
+    parser.add_argument(
+        "--cases",
+        choices=("loops", "tiles"),
+        help="attention's inner loops, or the memory that each of its safe tiles takes",
+    )
     parser.add_argument("--only", default="", help="a regular expression for the cases' names")
     args = parser.parse_args()
-    cases = (
-        ALL_TILES if args.all_tiles else CASES | (HOPPER_CASES if args.architecture == 90 else {})
-    )
-    compiled = {}
-    compile_instead_of_launching(args.architecture, compiled)
-    for name, run_case in cases.items():
+    usual = CASES | (HOPPER_CASES if args.architecture == 90 else {})
+    compile_instead_of_launching(args.architecture, args.cases)
+    for name, run_case in {None: usual, "loops": LOOPS, "tiles": TILES}[args.cases].items():
         if re.search(args.only, name):
             with tk.use_backend("triton"):
                 run_case()
-            for kernel in compiled.values():
-                print(json.dumps({"case": name, **describe(kernel)}), flush=True)
-            compiled.clear()
+            for kernel in compilation.found.values():
+                print(json.dumps({"case": name, **kernel}), flush=True)
+            compilation.found.clear()
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from torch import Tensor
 
 Pointer: TypeAlias = tl.tensor
 
-TESTED_VERSIONS = ("3.6", "3.9")
+TESTED_VERSIONS = ("3.6", "3.7", "3.8", "3.9")
 """The Tritons on which the direct launch is known to equal the public one."""
 
 _ALIGNMENT = 16  # Triton specialises on addresses and integers that are multiples of this
@@ -60,8 +60,12 @@ class Kernel:
     def __init__(self, function: Any, *, asserts: bool = False, **constants: Any) -> None:
         """`constants` may include Triton's options. `asserts` turns on `tl.device_assert`."""
         self.function, self.constants = function, constants
-        # Debugging would otherwise trap the dropout hash's wrapping arithmetic.
-        self.options = {**constants, "sanitize_overflow": False, "debug": asserts}
+        self.options = {
+            **constants,
+            "debug": asserts,
+            "sanitize_overflow": False,  # debugging would trap the dropout hash, which wraps
+            "enable_fp_fusion": True,  # Triton 3.9 warns that this will stop being the default
+        }
         self._binaries: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def launch(self, programs: int, tensors: Any, strides: Any, *scalars: float) -> None:
@@ -82,7 +86,10 @@ class Kernel:
         pointers: Any = addresses if type(tensors) is tuple else (tuple(addresses),)
         if binary := self._binaries.get(key):
             run, handles, constants, current_device, current_stream = binary
-            if current_device() == device and not _runtime.launch_enter_hook.calls:
+            # A hook is a chain of calls, unless a program has assigned a function or None to it.
+            on_enter, on_exit = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+            has_hooks = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
+            if current_device() == device and not has_hooks:
                 run(programs, 1, 1, current_stream(device), *handles, *pointers, *rest, *constants)
                 return
         self._launch_publicly(key, programs, tensors, rest)

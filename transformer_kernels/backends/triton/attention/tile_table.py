@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ...gpu import card
 from ...tables import table_for
 
 SHORT = 128
@@ -37,6 +38,9 @@ _SAFE = {
     "delta": dict.fromkeys((128, 256, 512, 1024), (32, 32, 4, 1)),
 }
 _SAFE_SHORT = {(128, 64): (32, 64, 4, 2), (128, 128): (32, 128, 8, 1), (256, 64): (16, 64, 4, 1)}
+# Split float32 operands take more room, so those cards need smaller tiles for them. By head size.
+_SMALL_CARD = 99 * 1024
+_SAFE_FLOAT32 = {("queries", 64): (32, 32, 4, 1), ("queries", 128): (16, 32, 4, 1)}
 
 
 def entry_name(kernel: str, itemsize: int, dim: int, style: str, length_class: int) -> str:
@@ -57,4 +61,6 @@ def tiles_for(
         safe = _SAFE_SHORT.get((itemsize * dim, length_class))
     else:
         safe = _SAFE.get(kernel, {}).get(itemsize * dim)
+    if itemsize == 4 and card(device).shared_memory <= _SMALL_CARD:
+        safe = _SAFE_FLOAT32.get((kernel, dim), safe)
     return safe and Tiles(*safe)

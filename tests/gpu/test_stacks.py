@@ -196,7 +196,8 @@ def test_a_captured_step_serves_other_batches(monkeypatch, casts, function, rows
 
 @needs_a_gpu
 def test_each_replay_of_a_stack_draws_new_dropout():
-    graph, found = captured(step, bounded_loss, pair(0.3)[0], *batch(LENGTHS[0]))
+    (ours, _), inputs = pair(0.3), batch(LENGTHS[0])
+    graph, found = captured(step, bounded_loss, ours, *inputs)
     losses = []
     for seed in (1, None, 1):
         if seed:

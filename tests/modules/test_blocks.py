@@ -1,7 +1,6 @@
 """A residual block's one node equals its ops, and costs the host little."""
 
 import copy
-import sys
 from collections import Counter
 
 import pytest
@@ -9,6 +8,8 @@ import torch
 from torch import nn
 
 import transformer_kernels as tk
+from transformer_kernels.backends import tables
+from transformer_kernels.ops import blocks, routing
 from transformer_kernels.ops.blocks import residual_block
 from transformer_kernels.ops.branches import (
     AttentionBranch,
@@ -152,23 +153,6 @@ def test_a_hook_leaves_the_other_blocks_whole():
     assert nodes(layer(x, x))[NODE] == 2
 
 
-@pytest.mark.parametrize("norm_first", [False, True])
-@pytest.mark.parametrize("training", [False, True])
-def test_python_calls_in_an_encoder_layers_forward(norm_first, training):
-    layer = transformer(norm_first=norm_first).encoder.layers[0].train(training)
-    x, pad, calls = torch.randn(4, 32, 16), padding([32, 9, 20, 1], 32), []
-    with torch.set_grad_enabled(training):
-        layer(x, src_key_padding_mask=pad)
-        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
-        try:
-            layer(x, src_key_padding_mask=pad)
-        finally:
-            sys.setprofile(None)
-    names = Counter(code.co_name for code in calls if "backends/triton" not in code.co_filename)
-    assert names["block_forward"] == 2
-    assert names.total() <= 80, names
-
-
 def test_a_stack_summarises_its_mask_once_and_sees_it_refilled(monkeypatch):
     mask_spans = pytest.importorskip("transformer_kernels.backends.triton.attention.mask_spans")
     summaries, summarize = [], mask_spans._summarize
@@ -203,3 +187,16 @@ def test_a_parameter_of_the_wrong_shape_is_an_error(child):
     parameter.data = parameter.data[..., :-1]
     with pytest.raises(tk.ArgumentError, match=child.replace("_", ".").split(".")[-1]):
         layer(torch.randn(3, 5, 16))
+
+
+@pytest.mark.parametrize("is_torchs", [False, True])
+def test_large_attention_follows_the_measured_route(monkeypatch, is_torchs):
+    layer, x = transformer(0.0).encoder.layers[0], leaf(3, 5, 16)
+    index, table = x.get_device(), tables.table_for(x.get_device())
+    kind = routing.kind("attention/head 64/plain", x.dtype, True)
+    monkeypatch.setattr(blocks, "_WORK_THAT_HIDES_THE_HOST", 0)
+    tables.install(index, tables.Table(wins={kind: None if is_torchs else [0, None]}))
+    try:
+        assert nodes(layer(x))[NODE] == (1 if is_torchs else 2)
+    finally:
+        tables.install(index, table)

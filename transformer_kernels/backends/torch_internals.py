@@ -20,6 +20,7 @@ backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 copy_each = torch._foreach_copy_
 current_function_mode = torch.overrides._get_current_function_mode
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
+fused_encoder_layer = torch._transformer_encoder_layer_fwd
 function_mode_count = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

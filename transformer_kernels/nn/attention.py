@@ -14,6 +14,7 @@ from ..errors import ArgumentError
 from ..ops import autocast, branches
 from ..ops.blocks import residual_block
 from ..ops.branches import AttentionBranch, Visibility
+from . import tiny
 from .drop_in import is_dense, is_fusable, replaces_base
 from .masks import check_dtype, check_padding, kernel_mask, visibility_of
 
@@ -38,7 +39,12 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         is_beyond_torch = self._recorded is not None or (is_causal and attn_mask is None)
-        if not (is_fusable(query, is_beyond_torch) and is_dense(key) and is_dense(value)):
+        is_unmasked = attn_mask is None and key_padding_mask is None and not is_beyond_torch
+        # With weights, torch's own code has second derivatives too.
+        is_torchs = is_unmasked and (need_weights or not torch.is_grad_enabled())
+        if (is_torchs and tiny.is_tiny(query) and (key is query or tiny.is_tiny(key))) or not (
+            is_fusable(query, is_beyond_torch) and is_dense(key) and is_dense(value)
+        ):
             options = (need_weights, attn_mask, average_attn_weights, is_causal)
             return nn.MultiheadAttention.forward(
                 self, query, key, value, key_padding_mask, *options

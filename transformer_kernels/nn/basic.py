@@ -6,30 +6,32 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .. import ops
-from ..backends import thread
-from ..backends.torch_internals import parameters_of
+from ..backends import products, thread
+from ..backends.torch_internals import is_any_autocast_enabled, parameters_of
 from ..ops import routing
 from .drop_in import is_fusable, replaces_base
 
 # Below this many elements, torch's slower random numbers cost less than our call.
 _SMALLEST_DROPOUT = 2**12
-# Below this many, no kernel can save the time that asking for the route takes.
-_TINY = 2**12
 
 
-def _is_tiny(input: Tensor) -> bool:
-    return (
-        type(input) is Tensor
-        and not is_dynamo_compiling()
-        and not (thread.pin or thread.is_capturing)
-        and input.numel() < _TINY
-    )
+def _is_torchs(rival: str, input: Tensor) -> bool:
+    if type(input) is not Tensor or is_dynamo_compiling() or thread.pin or thread.is_capturing:
+        return False
+    return input.numel() < routing.first_win(rival, input.device, input.dtype)
+
+
+def _product_is_torchs(input: Tensor, depth: int, columns: int) -> bool:
+    if is_any_autocast_enabled():  # only on a CPU may ours win in 16 bits
+        return not input.is_cpu
+    backend = "cpp" if input.is_cpu else "triton"
+    return not products.beats_torch(backend, input, input.numel() // (depth or 1), depth, columns)
 
 
 @replaces_base
 class Softmax(nn.Softmax):
     def forward(self, input: Tensor) -> Tensor:
-        if self.dim is not None and _is_tiny(input):
+        if self.dim is not None and _is_torchs("softmax", input):
             return input.softmax(self.dim)
         if self.dim is None or not is_fusable(input):
             return nn.Softmax.forward(self, input)
@@ -40,7 +42,7 @@ class Softmax(nn.Softmax):
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         ((weight, bias),) = parameters_of(self)
-        if _is_tiny(input) and (weight is None or weight.dtype is input.dtype):
+        if _is_torchs("layer_norm", input) and (weight is None or weight.dtype is input.dtype):
             return torch.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         if not is_fusable(input):
             return nn.LayerNorm.forward(self, input)
@@ -59,7 +61,9 @@ class RMSNorm(nn.RMSNorm):
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         ((weight, bias),) = parameters_of(self)
-        if self.in_features * self.out_features < _TINY and _is_tiny(input):
+        if _is_torchs("linear", input) and _product_is_torchs(
+            input, self.in_features, self.out_features
+        ):
             return F.linear(input, weight, bias)
         if not is_fusable(input) or not input.is_floating_point():
             return nn.Linear.forward(self, input)
@@ -69,7 +73,7 @@ class Linear(nn.Linear):
 @replaces_base
 class CrossEntropyLoss(nn.CrossEntropyLoss):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if _is_tiny(input) or not is_fusable(input):
+        if _is_torchs("cross_entropy", input) or not is_fusable(input):
             return nn.CrossEntropyLoss.forward(self, input, target)
         return ops.cross_entropy(
             input,

@@ -6,12 +6,14 @@ A child is fused only while it is stock. Otherwise it is called, just where torc
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import ops
 from ..ops.blocks import residual_block
 from ..ops.branches import Norm
 from ..ops.seed import Seeds
+from . import tiny
 from .drop_in import is_stock
 
 Function = Callable[[Tensor], Tensor]
@@ -28,6 +30,10 @@ def dropout(module: Any, x: Tensor) -> Tensor:
 
 def run_steps(x: Tensor, steps: Sequence[Step], norm_first: bool) -> Tensor:
     """With `norm_first`, each norm joins the addition of the step before it."""
+    if not torch.is_grad_enabled() and tiny.is_tiny(x):
+        out = tiny.encoder_layers(x, steps, norm_first)
+        if out is not None:
+            return out
     seeds = Seeds(len(steps))
     first = steps[0][2] if norm_first else None
     input, before = (x, first) if first is None or isinstance(first, Norm) else (first(x), None)

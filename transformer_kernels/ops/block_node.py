@@ -18,6 +18,7 @@ from .attention import _band as band
 from .branches import AttentionBranch, Norm, add_and_norm
 from .layer_norm import layer_norm_backward
 from .registration import backward_needs_torch, is_traced, torch_gradients
+from .routing import use_backend
 from .seed import replaying
 
 Gradients = list[Tensor | None]
@@ -420,7 +421,8 @@ def _gradients_op_by_op(
         again = again if memory is None else again._replace(memory=memory)
         after = None if norm is None else norm._replace(weight=gain, bias=shift)
         residual = input if shares_input and norm is not None else residual
-        with replaying(inner_seed, seed), torch.autocast(*casting):
+        # The default route might choose torch's fused attention, which has its own dropout.
+        with replaying(inner_seed, seed), use_backend("torch"), torch.autocast(*casting):
             if pre_norm is not None:
                 input = pre_norm._replace(weight=pre_gain, bias=pre_shift)(input)
             return add_and_norm(again(input), residual, dropout_p, after, return_sum)

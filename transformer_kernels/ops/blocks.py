@@ -10,16 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.interface import MAX_HEAD_SIZE
+from ..backends.interface import MAX_HEAD_SIZE, Attention
 from ..backends.torch_internals import dispatch_mode_count, mode_obstacle
 from . import autocast, routing
+from .attention_operator import _plan as attention_route
 from .block_node import Dtypes, Options, apply_block, block_forward
 from .branches import AttentionBranch, FeedForwardBranch, Norm, add_and_norm
 from .linear import ACTIVATIONS
+from .registration import tensor_count
 from .seed import Seeds
 from .signature import once_per_signature
 
 _NO_NORM = (None, None)
+# Multiplications in attention. Below this, the node saves more time than any kernel could.
+_WORK_THAT_HIDES_THE_HOST = 2**32
 
 
 def residual_block(
@@ -166,4 +170,18 @@ def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
             return False
         if sizes != [length, key_shape[1]]:
             return False
+    scores = batch * branch.heads * length * key_shape[1]
+    if scores * dim >= _WORK_THAT_HIDES_THE_HOST and _torch_wins(branch, input, scores, dim):
+        return False
     return key_shape[0] == batch
+
+
+def _torch_wins(branch: AttentionBranch, input: Tensor, scores: int, dim: int) -> bool:
+    """Whether the attention op would leave this call to a fused kernel of torch's."""
+    mask, padding, is_causal = branch.visibility[:3]
+    training = routing.needs_grad(input, *branch.weights)
+    heads = input.new_empty(0, dtype=autocast.lowered_dtype(input), requires_grad=training)
+    band = None if branch.window is not None else "causal" if is_causal else "plain"
+    flags = (dim, dim, band, branch.heads != branch.kv_heads, branch.dropout_p != 0)
+    tensors = Attention(heads, heads, heads, mask, padding)[: tensor_count(Attention)]
+    return attention_route(tensors, *flags).at(scores) == "torch"

@@ -10,6 +10,7 @@
 import contextlib
 import functools
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -292,6 +293,18 @@ def _winning_sizes(
     if device.type != "cpu":
         return on_a_gpu, "not measured"
     return in_training if training else on_a_cpu, "not measured"
+
+
+@tables.cached
+def first_win(rival: str, device: torch.device, dtype: torch.dtype) -> float:
+    """The size below which the default route is torch's, in training or not.
+
+    A module that is one op asks this first, since finding the route costs as much as a tiny call.
+    """
+    if device.type not in ("cpu", "cuda"):
+        return 0
+    sizes = [_winning_sizes(rival, device, dtype, training)[0] for training in (False, True)]
+    return min(math.inf if stop == 0 else start for start, stop in sizes)
 
 
 @tables.cached

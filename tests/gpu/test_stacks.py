@@ -12,7 +12,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import transformer_kernels as tk
+from transformer_kernels.backends import tables
 from transformer_kernels.nn import Packing
+from transformer_kernels.ops import routing
 
 from ..modules.comparison import padding, randomized, rows_of_products
 
@@ -216,3 +218,21 @@ def test_a_replay_sees_a_refilled_mask():
         mask.copy_(torch.ones_like(mask).triu(20))
         graph.replay()
         torch.testing.assert_close(out, theirs.encoder(x, mask), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("width", "sizes"), [(WIDTH, None), (WIDTH, [0, 10**6]), (264, None)])
+def test_a_compiled_count_of_tokens_on_other_routes(width, sizes):
+    """A measured table may bound a route by size, and no kernel takes a head as wide as this."""
+    torch.compiler.reset()
+    layer = nn.TransformerEncoderLayer(width, 1, 32, 0.0, batch_first=True, norm_first=True)
+    stack = tk.accelerate(nn.TransformerEncoder(layer, 1), skip_padding=True)
+    x, pad = torch.randn(2, 5, width), padding([5, 2], 5)
+    rivals = ("layer_norm", "add_layer_norm", "linear+activation")
+    wins = {routing.kind(rival, x.dtype, True): sizes for rival in rivals}
+    table = tables.table_for(x.get_device())
+    tables.install(x.get_device(), tables.Table(wins=wins))
+    try:
+        found = torch.compile(stack, fullgraph=True, backend="aot_eager")(x, None, pad)
+    finally:
+        tables.install(x.get_device(), table)
+    torch.testing.assert_close(found, stack(x, None, pad), atol=1e-4, rtol=1e-4)

@@ -159,7 +159,8 @@ def _attend(
         check_dtype("attn_mask", mask)
         mask = None  # here torch trusts the hint, and elsewhere the mask
     elif mask is not None:
-        mask, is_causal = kernel_mask(mask, *query.shape[:3], key.size(2)), False
+        batch, count, queries, _ = query.shape
+        mask, is_causal = kernel_mask(mask, batch, count, queries, key.size(2)), False
     elif is_causal and has_extra_keys(module):
         mask = query.new_ones((query.size(2), key.size(2)), dtype=torch.bool).tril()
         is_causal = False

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops.blocks import residual_block
-from ..ops.branches import Norm
+from ..ops.branches import Branch, Norm
 from ..ops.seed import Seeds
 from . import tiny
 from .drop_in import is_stock
 
-Function = Callable[[Tensor], Tensor]
+Function = Callable[[Tensor], Tensor] | Branch
 Step = tuple[Function, float, Function]
 """A branch, the rate of the dropout after it, and its norm. The branch is fused if it is one of
 `ops.branches`, and the norm if it is a `Norm`; any other function or module is called."""

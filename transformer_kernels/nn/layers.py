@@ -70,7 +70,8 @@ class Parts:
             return False
         if not ("forward" in layer.__dict__ or hasattr(layer, "forward_with")):
             return False
-        if not ("activation" in self.children or layer.activation in _POSITION_WISE_FUNCTIONS):
+        activation = layer.activation
+        if not (isinstance(activation, nn.Module) or activation in _POSITION_WISE_FUNCTIONS):
             return False
         for name, child in self.children.items():
             stock = self.stock[name]
@@ -127,11 +128,13 @@ class Parts:
             stock["linear1"] is stock["linear2"] is nn.Linear and stock["dropout"] is nn.Dropout
         ):
             return lambda x: down(blocks.dropout(dropout, activation(up(x))))
-        if activation is F.relu or stock.get("activation") is nn.ReLU:
+        # A copied decoder layer hides an activation module behind a function.
+        kind = stock.get("activation") if activation is children.get("activation") else None
+        if activation is F.relu or kind is nn.ReLU:
             activation = "relu"
         elif activation is F.gelu:
             activation = "gelu"
-        elif stock.get("activation") is nn.GELU:
+        elif kind is nn.GELU:
             activation = "gelu_tanh" if activation.approximate == "tanh" else "gelu"
         weights, biases = zip(*parameters_of(up, down), strict=True)
         return FeedForwardBranch(
@@ -155,7 +158,8 @@ class Parts:
                     rate = dropout.p
             stock = self.stock[names[1]]
             if stock in _NORMS and len(norm.normalized_shape) == 1 and norm.elementwise_affine:
-                norm = Norm(*parameters_of(norm)[0], norm.eps, stock is nn.RMSNorm)
+                ((weight, bias),) = parameters_of(norm)
+                norm = Norm(weight, bias, norm.eps, stock is nn.RMSNorm)
             steps.append((branch, rate, norm))
         return steps
 

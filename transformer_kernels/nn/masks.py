@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..backends.torch_internals import mode_obstacle
 from ..errors import ArgumentError
+from ..ops import routing
+from ..ops.attention_operator import head_size_obstacle
 from ..ops.branches import Visibility
 from ..ops.packing import Packing, can_read_values
 
@@ -76,7 +78,7 @@ def visibility_of(
     """For attention between two padded batches, or between two packings."""
     if isinstance(query, Packing) and isinstance(key, Packing):
         (batch, queries), (key_batch, keys) = query.padding.shape, key.padding.shape
-        packings: Any = (query, key)
+        packings: tuple[Any, Any] = (query, key)
     else:
         assert isinstance(query, Tensor) and isinstance(key, Tensor)
         packings = (None, None)
@@ -109,7 +111,7 @@ def is_look_ahead(mask: Tensor, length: int) -> bool:
     return torch.equal(mask, future)
 
 
-def packing_of(batch: Tensor, padding: Padding, batch_first: bool) -> Packing | None:
+def packing_of(batch: Tensor, padding: Padding, batch_first: bool, head_dim: int) -> Packing | None:
     """None if the mask is more than padding, or if its tokens cannot be counted now.
 
     A mask that does not fit also gives None, and is reported by the attention.
@@ -125,7 +127,14 @@ def packing_of(batch: Tensor, padding: Padding, batch_first: bool) -> Packing | 
     if isinstance(padding, Packing):
         return padding
     if mask.dtype == torch.bool:
-        return Packing.of(mask) if torch.compiler.is_compiling() or can_read_values(mask) else None
+        if torch.compiler.is_compiling():  # there, only our kernels gain from packed rows
+            obstacle = head_size_obstacle(head_dim, head_dim)
+            return (
+                None
+                if routing.choose("attention", batch, obstacle=obstacle) == "torch"
+                else Packing.of(mask)
+            )
+        return Packing.of(mask) if can_read_values(mask) else None
     if not mask.is_floating_point() or mask.requires_grad or not can_read_values(mask):
         return None
     hidden = mask.isneginf()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.torch_internals import children_of
 from ..errors import ArgumentError
 from ..ops.branches import Visibility
 from ..ops.packing import Packing, can_read_values
@@ -41,12 +40,12 @@ class Layers:
     """A stack's layers, as found at the start of a call."""
 
     def __init__(self, stack: Any) -> None:
-        self.stack, self.parts = stack, list(map(Parts, children_of(stack.layers).values()))
+        self.stack, self.parts = stack, list(map(Parts, stack.layers))
         self.norm = stack.norm
         first = stack.layers[0]
         self.batch_first = first.self_attn.batch_first
         self.heads, self.norm_first, self.width = 0, False, 0
-        layouts = set()
+        layouts: set[tuple[Any, ...]] = set()
         for parts in self.parts:
             if not parts.is_transparent():
                 layouts = set()
@@ -78,6 +77,9 @@ class Layers:
             if not self.is_fused:
                 x, steps = run_steps(x, steps, parts.layer.norm_first), []
         return run_steps(x, steps, self.norm_first) if steps else x
+
+    def packing(self, batch: Tensor, padding: Padding) -> Packing | None:
+        return packing_of(batch, padding, self.batch_first, self.width // self.heads)
 
     def skips(self, padding: Padding) -> bool:
         return isinstance(padding, Packing) or (self.stack.skip_padding and padding is not None)
@@ -124,7 +126,7 @@ def _encode(
     zeroes = not skips and mask is None and _torch_would_pack(stack, src, key_padding)
     packing = None
     if layers.takes(src) and (skips or zeroes):
-        packing = packing_of(src, padding, layers.batch_first)
+        packing = layers.packing(src, padding)
     syncs = packing is not None and packing is not padding
     mask, is_causal = layers.causality(src, mask, is_causal, padding, syncs)
     if packing is not None:
@@ -164,13 +166,13 @@ def _decoder_packings(
     layers: Layers, tgt: Tensor, memory: Tensor, padding: Padding, memory_padding: Padding
 ) -> tuple[Packing | None, Packing | None]:
     """The target's and the memory's. Nobody sees the memory's padded rows, so it may come alone."""
-    packing = packing_of(tgt, padding, layers.batch_first) if layers.skips(padding) else None
+    packing = layers.packing(tgt, padding) if layers.skips(padding) else None
     is_wanted = memory_padding is not None and (
         layers.skips(memory_padding) or is_worth_a_sync(memory)
     )
     if packing is None and not is_wanted:
         return None, None
-    memory_packing = packing_of(memory, memory_padding, layers.batch_first)
+    memory_packing = layers.packing(memory, memory_padding)
     return None if memory_packing is None else packing, memory_packing
 
 
@@ -207,8 +209,9 @@ def _decode(
     if memory_packing is None:
         layout = (heads, layers.batch_first)
         own = visibility_of(*layout, tgt, tgt, mask, key_padding, is_causal)
-        memory_masks = (memory_mask, memory_key_padding, memory_is_causal)
-        cross = visibility_of(*layout, tgt, memory, *memory_masks)
+        cross = visibility_of(
+            *layout, tgt, memory, memory_mask, memory_key_padding, memory_is_causal
+        )
         return layers.finish(layers.run(tgt, own, memory, cross), padding)
     tgt, memory = layers.batch_major(tgt), memory_packing.pack(layers.batch_major(memory))
     queries = Packing.whole(tgt.size(0), tgt.size(1), tgt.device) if packing is None else packing
@@ -329,7 +332,7 @@ class Transformer(nn.Transformer):
 
         # The packings are made here, so that a GPU is not waited for between the stacks.
         def packed(layers: Layers, batch: Tensor, padding: Padding) -> Padding:
-            packing = None if padding is None else packing_of(batch, padding, layers.batch_first)
+            packing = None if padding is None else layers.packing(batch, padding)
             return padding if packing is None else packing
 
         if decoder.skips(remembered) or is_worth_a_sync(src):

@@ -15,7 +15,7 @@ from ..backends.torch_internals import dispatch_mode_count, mode_obstacle
 from . import autocast, routing
 from .attention_operator import _plan as attention_route
 from .block_node import Dtypes, Options, apply_block, block_forward
-from .branches import AttentionBranch, FeedForwardBranch, Norm, add_and_norm
+from .branches import AttentionBranch, Branch, FeedForwardBranch, Norm, add_and_norm
 from .linear import ACTIVATIONS
 from .registration import tensor_count
 from .seed import Seeds
@@ -27,7 +27,7 @@ _WORK_THAT_HIDES_THE_HOST = 2**32
 
 
 def residual_block(
-    branch: Callable[[Tensor], Tensor],
+    branch: Branch | Callable[[Tensor], Tensor],
     input: Tensor,
     residual: Tensor | None = None,
     dropout_p: float = 0.0,

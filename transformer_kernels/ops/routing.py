@@ -59,6 +59,15 @@ _UNMEASURED: dict[str, tuple[Sizes, Sizes, Sizes]] = {
 }
 
 
+def _reaches(size: int, bound: int) -> bool:
+    """False for a size that a compiled graph learns only as it runs, such as a count of tokens."""
+    if not torch.compiler.is_compiling():
+        return size >= bound
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(size >= bound)
+
+
 class Route(NamedTuple):
     """Where the calls of one signature run: on `backend` at sizes [start, stop), else on torch."""
 
@@ -69,7 +78,7 @@ class Route(NamedTuple):
 
     def at(self, size: int) -> str:
         backend, start, stop, _ = self
-        if (start and size < start) or (stop is not None and (stop == 0 or size >= stop)):
+        if (start and size < start) or (stop is not None and (stop == 0 or _reaches(size, stop))):
             return "torch"
         return backend
 

@@ -26,6 +26,7 @@ HELPERS += ("scan_rows", "split_rows")
 SPILLED = {("attention main head 128", "attention_keys"): 32}
 # Even tiles of 16 by 16 do not fit sm_86 here: the backward pass of long float32 heads over 128.
 TOO_LARGE = "float32 256 512"
+TIGHTEST = {86: "float32 (64|128) 512 masked", 100: "float32 64 512 masked"}
 
 # Instructions for each score on sm_90, in the loop over clear tiles and in that over edge tiles.
 # At head size 64 the tensor cores take as long as 8 of them. None means that there is no budget.
@@ -117,11 +118,10 @@ def test_attention_loops_keep_their_budgets():
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_safe_tiles_fit(architecture):
-    is_whole = os.environ.get("TK_ALL_TILES") == "1"
-    if not is_whole and architecture != min(SHARED_MEMORY, key=SHARED_MEMORY.get):
+    cases = "" if os.environ.get("TK_ALL_TILES") == "1" else TIGHTEST.get(architecture)
+    if cases is None:
         pytest.skip("set TK_ALL_TILES=1")
-    tightest = "" if is_whole else "float32 (64|128) 512 masked"
-    kernels = compiled(architecture, "--cases=tiles", f"--only={tightest}")
+    kernels = compiled(architecture, "--cases=tiles", f"--only={cases}")
     assert kernels
     misfits = [kernel for kernel in kernels if not fits(kernel, architecture)]
     if misfits and architecture == 86 and all(TOO_LARGE in kernel["case"] for kernel in misfits):

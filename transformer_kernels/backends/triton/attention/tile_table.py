@@ -38,9 +38,11 @@ _SAFE = {
     "delta": dict.fromkeys((128, 256, 512, 1024), (32, 32, 4, 1)),
 }
 _SAFE_SHORT = {(128, 64): (32, 64, 4, 2), (128, 128): (32, 128, 8, 1), (256, 64): (16, 64, 4, 1)}
-# Split float32 operands take more room, so those cards need smaller tiles for them. By head size.
-_SMALL_CARD = 99 * 1024
-_SAFE_FLOAT32 = {("queries", 64): (32, 32, 4, 1), ("queries", 128): (16, 32, 4, 1)}
+# Split float32 operands take more room than these allow for: shared memory on the smallest cards,
+# and tensor memory on those that have it. The exceptions are keyed by kernel and head size.
+_SMALL_CARD, _TENSOR_MEMORY_CARDS = 99 * 1024, range(100, 120)
+_FLOAT32_ON_SMALL_CARDS = {("queries", 64): (32, 32, 4, 1), ("queries", 128): (16, 32, 4, 1)}
+_FLOAT32_IN_TENSOR_MEMORY = {("keys", 64): (32, 32, 4, 1), ("short", 64): None}
 
 
 def entry_name(kernel: str, itemsize: int, dim: int, style: str, length_class: int) -> str:
@@ -62,5 +64,7 @@ def tiles_for(
     else:
         safe = _SAFE.get(kernel, {}).get(itemsize * dim)
     if itemsize == 4 and card(device).shared_memory <= _SMALL_CARD:
-        safe = _SAFE_FLOAT32.get((kernel, dim), safe)
+        safe = _FLOAT32_ON_SMALL_CARDS.get((kernel, dim), safe)
+    elif itemsize == 4 and card(device).architecture in _TENSOR_MEMORY_CARDS:
+        safe = _FLOAT32_IN_TENSOR_MEMORY.get((kernel, dim), safe)
     return safe and Tiles(*safe)

@@ -142,6 +142,12 @@ def test_a_stack_has_a_node_for_each_block_and_draws_once(monkeypatch, casts):
     assert (nodes(out), len(draws)) == ({NODE: 6}, 1)
 
 
+def test_a_float_padding_mask_keeps_the_blocks_whole():
+    stack, x = transformer().encoder, leaf(3, 5, 16)
+    bias = torch.randn(3, 5).masked_fill(padding([5, 2, 4], 5), -torch.inf)
+    assert nodes(stack(x, None, bias))[NODE] == 4
+
+
 def test_each_site_has_a_seed_of_its_own():
     seeds, like = Seeds(3), torch.zeros(1)
     assert len({int(seed) for _ in range(4) for seed in seeds.take(like)}) == 8

@@ -149,7 +149,7 @@ def _locate(cu_seqlens: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return sequence, tokens - cu_seqlens[sequence]
 
 
-def _require(valid: Tensor, message: str) -> None:
+def require(valid: Tensor, message: str) -> None:
     """Without waiting for a GPU. Other devices may have no assertions of their own."""
     assert_async(valid if valid.is_cuda or valid.is_meta else valid.cpu(), message)
 
@@ -162,7 +162,7 @@ def check_offsets(call: Attention) -> None:
         assert offsets is not None
         lengths = offsets.diff()
         valid = ((lengths >= 0) & (lengths <= longest)).all()
-        _require(
+        require(
             valid & (offsets[0] == 0) & (offsets[-1] <= tokens),
             f"{name} must rise from 0 to at most the number of tokens, "
             "in steps of at most max_seqlen",
@@ -220,11 +220,11 @@ def append_and_gather(call: Decode) -> Attention:
     sequences = torch.arange(batch, device=call.query.device)
     positions = torch.arange(capacity, device=call.query.device)
     lengths = call.lengths + (call.key is not None)
-    _require(((call.lengths >= 0) & (lengths <= capacity)).all(), "lengths must fit the cache")
+    require(((call.lengths >= 0) & (lengths <= capacity)).all(), "lengths must fit the cache")
     unused = positions >= lengths[:, None]
     rows = sequences[:, None] if call.cache_index is None else call.cache_index
     rows = torch.where(unused, 0, rows)
-    _require(((rows >= 0) & (rows < cache_rows)).all(), "cache_index must name rows of the cache")
+    require(((rows >= 0) & (rows < cache_rows)).all(), "cache_index must name rows of the cache")
     if call.key is not None and call.value is not None:
         appended = rows[sequences, call.lengths]
         call.key_cache[appended, :, call.lengths] = call.key

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..backends.torch_internals import mode_obstacle
 from ..errors import ArgumentError
 from ..ops import routing
+from ..ops.attention import checked_padding
 from ..ops.attention_operator import head_size_obstacle
 from ..ops.branches import Visibility
 from ..ops.packing import Packing, can_read_values
@@ -93,6 +94,10 @@ def visibility_of(
         mask = None  # here torch trusts the hint, and elsewhere the mask
     elif mask is not None:
         mask, is_causal = kernel_mask(mask, batch, heads, queries, keys), False
+    if padding is not None and padding.dtype is not torch.bool and isinstance(query, Tensor):
+        mask, padding = checked_padding(
+            mask, padding, (batch, heads), keys, query
+        )  # joins the mask
     return Visibility.of(mask, padding, is_causal, *packings, batch_first)
 
 

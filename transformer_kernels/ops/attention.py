@@ -98,14 +98,16 @@ def scaled_dot_product_attention(  # type: ignore[misc]
     if attn_mask is not None:
         attn_mask = checks.mask("attn_mask", attn_mask, (*leading, queries, keys), query)
     if key_padding_mask is not None:
-        attn_mask, key_padding_mask = _padding(attn_mask, key_padding_mask, leading, keys, query)
+        attn_mask, key_padding_mask = checked_padding(
+            attn_mask, key_padding_mask, leading, keys, query
+        )
     if not is_canonical:
         query = query.expand(*leading, -1, -1)
         query, key, value = (_four_dims(t, leading) for t in (query, key, value))
         attn_mask = None if attn_mask is None else _four_dims(attn_mask, leading)
         if key_padding_mask is not None:
             key_padding_mask = _padding_rows(key_padding_mask, leading)
-    left, right = _band(window, is_causal)
+    left, right = band_of(window, is_causal)
     call = Attention(
         query,
         key,
@@ -159,7 +161,7 @@ def varlen_attention(
     if cu_seqlens_k.shape != cu_seqlens_q.shape:
         raise ArgumentError("cu_seqlens_q and cu_seqlens_k must have the same shape")
     dropout_p = checks.probability("dropout_p", dropout_p)
-    left, right = _band(window, is_causal)
+    left, right = band_of(window, is_causal)
     call = Attention(
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
@@ -197,7 +199,7 @@ def _scale(scale: float | None, dim: int) -> float:
     return 1 / math.sqrt(dim or 1) if scale is None else checks.number("scale", scale)
 
 
-def _band(window: Window | None, is_causal: bool) -> tuple[int, int]:
+def band_of(window: Window | None, is_causal: bool) -> tuple[int, int]:
     if window is None:
         return UNBOUNDED, 0 if is_causal else UNBOUNDED
     if not isinstance(window, (tuple, list)) or len(window) != 2:
@@ -249,7 +251,7 @@ def _four_dims(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
     return tensor.flatten(0, -4)
 
 
-def _padding(
+def checked_padding(
     attn_mask: Tensor | None, padding: Tensor, leading: tuple[int, ...], keys: int, query: Tensor
 ) -> tuple[Tensor | None, Tensor | None]:
     """Check `key_padding_mask`. A float one moves into the attention mask."""

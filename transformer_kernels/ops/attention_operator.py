@@ -48,7 +48,7 @@ def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor |
     band = None  # as torch's kernels would be asked for it
     if not need_weights and _is_ordinary(call):
         band = "plain" if call.right else "causal"
-    route = _plan(
+    route = attention_route(
         call[:_TENSOR_COUNT], dim, value_dim, band, heads != kv_heads, call.dropout_p != 0
     )
     backend = route.at(batch * heads * queries * keys)
@@ -82,7 +82,7 @@ def _is_ordinary(call: Attention) -> bool:
 
 
 @once_per_signature
-def _plan(*facts: Any) -> routing.Route:
+def attention_route(*facts: Any) -> routing.Route:
     *tensors, dim, value_dim, band, is_grouped, has_dropout = facts
     call = Attention(*tensors)
     checks.floating("query", call.query)

@@ -14,7 +14,7 @@ from ..backends import load, thread
 from ..backends.interface import ATTENTION_STATS, Attention
 from ..backends.products import add_product, product, wide_product
 from ..backends.torch_internals import copy_each, direct_apply
-from .attention import _band as band
+from .attention import band_of
 from .branches import AttentionBranch, Norm, add_and_norm
 from .layer_norm import layer_norm_backward
 from .registration import backward_needs_torch, is_traced, torch_gradients
@@ -236,7 +236,7 @@ def _as_heads(
 def _call(options: Options, query: Tensor, key: Tensor, value: Tensor) -> Attention:
     branch = options.branch
     mask, padding, is_causal, queries, keys, _ = branch.visibility
-    left, right = band(branch.window, is_causal)
+    left, right = band_of(branch.window, is_causal)
     is_packed = queries is not None
     return Attention(
         query,

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..backends.interface import MAX_HEAD_SIZE, Attention
 from ..backends.torch_internals import dispatch_mode_count, mode_obstacle
 from . import autocast, routing
-from .attention_operator import _plan as attention_route
+from .attention_operator import attention_route
 from .block_node import Dtypes, Options, apply_block, block_forward
 from .branches import AttentionBranch, Branch, FeedForwardBranch, Norm, add_and_norm
 from .linear import ACTIVATIONS
@@ -165,10 +165,10 @@ def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
     if mask is not None:
         if mask.requires_grad or mask.device != input.device or routing.tensor_obstacle(mask):
             return False
-        batches, heads, *sizes = mask.shape
+        batches, heads, rows, columns = mask.shape
         if batches not in (1, batch) or heads not in (1, branch.heads) or mask.stride(-1) != 1:
             return False
-        if sizes != [length, key_shape[1]]:
+        if rows not in (1, length) or columns != key_shape[1]:
             return False
     scores = batch * branch.heads * length * key_shape[1]
     if scores * dim >= _WORK_THAT_HIDES_THE_HOST and _torch_wins(branch, input, scores, dim):

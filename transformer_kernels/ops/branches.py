@@ -35,7 +35,7 @@ class Norm(NamedTuple):
 class Visibility(NamedTuple):
     """Which keys each query sees. It is made by `Visibility.of`, once for a pass of a stack."""
 
-    mask: Tensor | None  # (batch or 1, heads or 1, queries, keys); True keeps, and a float is added
+    mask: Tensor | None  # broadcasts to (batch, heads, queries, keys); True keeps, a float is added
     key_padding: Tensor | None  # (batch, keys); True hides, and a float is added
     is_causal: bool  # aligns the first query with the first key
     queries: Packing | None  # both packings or neither; they stand for the key padding

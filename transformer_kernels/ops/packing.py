@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.cuda import is_current_stream_capturing as is_capturing
 
-from ..backends.torch import _require as require
+from ..backends.torch import require
 from ..backends.torch_internals import mode_obstacle
 from ..errors import ArgumentError
 from . import checks

@@ -24,6 +24,9 @@ HELPERS = ("summarize_mask", "merge_splits", "column_sums", "split_heads_kernel"
 HELPERS += ("scan_rows", "split_rows")
 # Bytes. The main kernels should not spill, and this one does in Triton 3.9.
 SPILLED = {("attention main head 128", "attention_keys"): 32}
+# The lengths from 100 to 200 should take at most 8 binaries of a kernel. This one is above that:
+# it has two block sizes, four alignments of its rows, and Triton's own of the mask's stride.
+BINARIES = {"softmax_forward_kernel": 10}
 # Even tiles of 16 by 16 do not fit sm_86 here: the backward pass of long float32 heads over 128.
 TOO_LARGE = "float32 256 512"
 TIGHTEST = {86: "float32 (64|128) 512 masked", 100: "float32 64 512 masked"}
@@ -94,7 +97,8 @@ def test_triton_kernels(architecture):
         if case.startswith("rows") and not is_helper:
             assert kernel["wide_loads"], kernel
     by_length = Counter(kernel["kernel"] for kernel in kernels if kernel["case"] == "lengths")
-    assert max(by_length.values(), default=0) <= 8, by_length
+    for name, count in by_length.items():
+        assert count <= BINARIES.get(name, 8), by_length
 
 
 @pytest.mark.skipif(TRITON not in ("3.6", "3.9"), reason="counted for Triton 3.6 and 3.9")

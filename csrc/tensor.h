@@ -46,17 +46,19 @@ constexpr bool is_float(DType dtype) {
 }
 
 struct Attention {
-  Tensor query, key, value, mask, key_padding, cu_seqlens_q, cu_seqlens_k, seed;
+  Tensor query, key, value, mask, key_padding, cu_seqlens_q, cu_seqlens_k, seed, alibi_slopes,
+      sinks;
   int64_t max_queries, max_keys;
   float scale;
   int64_t left, right;
   bool lower_right;
   double dropout_p;
+  float softcap;
 };
 
 struct Decode {
-  Tensor query, key_cache, value_cache, lengths, key, value, cache_index;
-  float scale;
+  Tensor query, key_cache, value_cache, lengths, key, value, cache_index, alibi_slopes, sinks;
+  float scale, softcap;
 };
 
 // Reaches Python as `ArgumentError`.
@@ -84,12 +86,14 @@ inline void check_dtypes(const Tensor& out, const Attention& call) {
   require_dtype(out.dtype, call.query, call.key, call.value);
   require_dtype(DType::kBool, call.key_padding);
   require_dtype(DType::kInt32, call.cu_seqlens_q, call.cu_seqlens_k);
+  require_dtype(DType::kFloat32, call.alibi_slopes, call.sinks);
 }
 
 inline void check_dtypes(const Tensor& out, const Decode& call) {
   require_floats(out);
   require_dtype(out.dtype, call.query, call.key_cache, call.value_cache, call.key, call.value);
   require_dtype(DType::kInt32, call.lengths, call.cache_index);
+  require_dtype(DType::kFloat32, call.alibi_slopes, call.sinks);
 }
 
 }  // namespace tk

@@ -90,10 +90,11 @@ struct type_caster<tk::Attention> {
   PYBIND11_TYPE_CASTER(tk::Attention, const_name("Attention"));
   bool load(handle source, bool) {
     tk::dlpack::Fields f(source);
-    value = {f.tensor(),          f.tensor(),          f.tensor(),        f.tensor(),
-             f.tensor(),          f.tensor(),          f.tensor(),        f.tensor(),
-             f.scalar<int64_t>(), f.scalar<int64_t>(), f.scalar<float>(), f.scalar<int64_t>(),
-             f.scalar<int64_t>(), f.scalar<bool>(),    f.scalar<double>()};
+    value = {f.tensor(),         f.tensor(),          f.tensor(),          f.tensor(),
+             f.tensor(),         f.tensor(),          f.tensor(),          f.tensor(),
+             f.tensor(),         f.tensor(),          f.scalar<int64_t>(), f.scalar<int64_t>(),
+             f.scalar<float>(),  f.scalar<int64_t>(), f.scalar<int64_t>(), f.scalar<bool>(),
+             f.scalar<double>(), f.scalar<float>()};
     return true;
   }
 };
@@ -103,8 +104,8 @@ struct type_caster<tk::Decode> {
   PYBIND11_TYPE_CASTER(tk::Decode, const_name("Decode"));
   bool load(handle source, bool) {
     tk::dlpack::Fields f(source);
-    value = {f.tensor(), f.tensor(), f.tensor(), f.tensor(),
-             f.tensor(), f.tensor(), f.tensor(), f.scalar<float>()};
+    value = {f.tensor(), f.tensor(), f.tensor(), f.tensor(),        f.tensor(),       f.tensor(),
+             f.tensor(), f.tensor(), f.tensor(), f.scalar<float>(), f.scalar<float>()};
     return true;
   }
 };

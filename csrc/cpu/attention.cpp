@@ -29,7 +29,8 @@ std::vector<Sequence> sequences_of(const Attention& call) {
                        int64_t keys) {
     const int64_t shift = call.lower_right ? keys - queries : 0;
     sequences.push_back({batch, first_query, queries, first_key, keys, call.left - shift,
-                         call.right + shift, 0, keys, false, nullptr});
+                         call.right + shift, 0, keys, false, nullptr, int64_t(sequences.size()),
+                         shift});
   };
   if (call.cu_seqlens_q) {
     check_offsets(call.cu_seqlens_q, all_queries, call.max_queries, "q");
@@ -106,7 +107,8 @@ Scorer::Scorer(const Attention& call, int64_t most_keys)
     : call_(call),
       highest_(call.mask ? most_keys : 0),
       lowest_(call.mask ? most_keys : 0),
-      bias_(call.mask ? kKeyTile : 0, kQueryBlock) {}
+      bias_(call.mask ? kKeyTile : 0, kQueryBlock),
+      cap_slopes_(call.softcap ? kKeyTile : 0, kQueryBlock) {}
 
 void Scorer::summarize_mask(const Block& block, int64_t begin, int64_t end) {
   first_summarized_ = begin;
@@ -150,6 +152,38 @@ const std::vector<KeyTile>& Scorer::plan(const Block& block, int alignment) {
     first = next;
   }
   return tiles_;
+}
+
+void Scorer::apply_cap(Panel scores, const Block& block, KeyTile tile) const {
+  const float cap = call_.softcap, inverse = 1 / cap;
+  for (int64_t key = 0; key < tile.keys; ++key) {
+    for (int64_t i = 0; i < block.queries; i += kLanes) {
+      const Vec squashed = tanh(load(scores.row(key) + i) * inverse);
+      store(scores.row(key) + i, squashed * cap);
+      store(cap_slopes_.row(key) + i, 1.0f - squashed * squashed);
+    }
+  }
+}
+
+void Scorer::differentiate_cap(Panel grad_scores, const Block& block, KeyTile tile) const {
+  for (int64_t key = 0; key < tile.keys; ++key) {
+    float* grad = grad_scores.row(key);
+    for (int64_t i = 0; i < block.queries; i += kLanes) {
+      store(grad + i, load(grad + i) * load(cap_slopes_.row(key) + i));
+    }
+  }
+}
+
+void Scorer::apply_alibi(Panel scores, const Block& block, KeyTile tile) const {
+  const float slope = alibi_slope(call_, block.sequence.index, block.head);
+  const Vec lanes = __builtin_convertvector(kLaneIndex, Vec);
+  for (int64_t key = 0; key < tile.keys; ++key) {
+    const int64_t behind = block.begin + block.sequence.shift - tile.begin - key;
+    for (int64_t i = 0; i < block.queries; i += kLanes) {
+      float* at = scores.row(key) + i;
+      store(at, load(at) - slope * abs(lanes + float(behind + i)));
+    }
+  }
 }
 
 void Scorer::apply_masks(Panel scores, const Block& block, KeyTile tile) const {

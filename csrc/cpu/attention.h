@@ -27,6 +27,7 @@ struct Sequence {
   int64_t key_begin, key_end;
   bool has_holes;
   const bool* padding;
+  int64_t index, shift;  // its place in the call; query i faces key i + shift
 
   bool is_hole(int64_t key) const { return has_holes && padding[key]; }
   // The keys that the band and the padding's ends leave to the queries from `begin` to `end`.
@@ -105,6 +106,25 @@ struct KeyTile {
   int64_t begin, keys;
 };
 
+// The options of `Attention` or `Decode` that belong to a head.
+template <class Call>
+float alibi_slope(const Call& call, int64_t sequence, int64_t head) {
+  const Tensor& slopes = call.alibi_slopes;
+  return slopes ? slopes.as<float>()[sequence * slopes.stride(0) + head * slopes.stride(1)] : 0;
+}
+
+// An online softmax starts from its sink: that is its maximum, and adds 1 to its sum.
+template <class Call>
+float sink_of(const Call& call, int64_t head) {
+  const Tensor& sinks = call.sinks;
+  return sinks ? sinks.as<float>()[head] : -kInfinity;
+}
+
+// Subtracts ALiBi's term from a query's scores for `count` keys, the first `ahead` after it.
+inline void subtract_alibi(float* scores, int64_t count, float slope, int64_t ahead) {
+  for (int64_t key = 0; key < count; ++key) scores[key] -= slope * std::abs(ahead + key);
+}
+
 // Forms scores for one thread. Forward and backward take every option through this class.
 class Scorer {
  public:
@@ -120,10 +140,16 @@ class Scorer {
                          Lookahead& ahead) const {
     multiply<Pairs>(scores, keys.as_left(), queries, tile.keys, block.vecs(),
                     Operand<Pairs>::depth(call_.key.size(3)), Update::assign(call_.scale), ahead);
+    if (call_.softcap) apply_cap(scores, block, tile);
+    if (call_.alibi_slopes) apply_alibi(scores, block, tile);
     apply_masks(scores, block, tile);
   }
 
-  // For queries taken one at a time: the mask and the band as a bias, on a tile that has no holes.
+  // Takes the gradient of the scores that were computed last back through the soft cap.
+  void differentiate_cap(Panel grad_scores, const Block& block, KeyTile tile) const;
+
+  // For queries taken one at a time: the mask, ALiBi and the band as a bias, on a tile with no
+  // holes.
   static void read_bias(float* bias, const Attention& call, const Sequence& s, int64_t head,
                         int64_t query, KeyTile tile) {
     if (call.mask) {
@@ -132,12 +158,18 @@ class Scorer {
     } else {
       fill(bias, tile.keys, 0);
     }
+    if (call.alibi_slopes) {
+      subtract_alibi(bias, tile.keys, alibi_slope(call, s.index, head),
+                     tile.begin - query - s.shift);
+    }
     const int64_t end = std::clamp<int64_t>(s.visible_end(query + 1) - tile.begin, 0, tile.keys);
     fill(bias, std::clamp<int64_t>(s.first_visible(query) - tile.begin, 0, tile.keys), -kInfinity);
     fill(bias + end, tile.keys - end, -kInfinity);
   }
 
  private:
+  void apply_cap(Panel scores, const Block& block, KeyTile tile) const;
+  void apply_alibi(Panel scores, const Block& block, KeyTile tile) const;
   void apply_masks(Panel scores, const Block& block, KeyTile tile) const;
   void summarize_mask(const Block& block, int64_t begin, int64_t end);
   void apply_band(Panel scores, const Block& block, KeyTile tile) const;
@@ -147,7 +179,7 @@ class Scorer {
   // For each key from first_summarized_, the extremes of the block's biases.
   Buffer highest_, lowest_;
   int64_t first_summarized_ = 0;
-  OwnedPanel bias_;
+  OwnedPanel bias_, cap_slopes_;
 };
 
 // A sequence's keys or values from key_begin on, as float32. Padded ones become zeros.

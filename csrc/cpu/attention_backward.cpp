@@ -6,8 +6,8 @@ namespace tk::TK_ISA {
 namespace {
 
 struct Tensors {
-  const Tensor &grad_query, &grad_key, &grad_value, &grad_out, &grad_weights, &out, &stats,
-      &weights;
+  const Tensor &grad_query, &grad_key, &grad_value, &grad_sinks, &grad_out, &grad_weights, &out,
+      &stats, &weights;
 };
 
 // A unit's key and value gradients, from its sequence's key_begin on.
@@ -90,6 +90,7 @@ class Backward {
     const Panel grad_outs = grad_out_operands_[0].down_rows(grad_outs_, count, value_dim_);
     const Panel grad_outs_t = grad_out_operands_[1].down_rows(grad_outs_t_, value_dim_, lanes);
     read_row_terms(block);
+    if (tensors_.grad_sinks) write_sink_gradients(block);
 
     for (const KeyTile& tile : tiles) {
       const int64_t first = tile.begin - block.sequence.key_begin, keys = tile.keys;
@@ -104,6 +105,7 @@ class Backward {
       }
       with_flag(bool(dropout_), [&](auto drops) { differentiate_softmax<drops>(block, tile); });
       if (grad_mask) add_transposed(block.tile(grad_mask, tile.begin, keys), grad_scores_);
+      if (call_.softcap) scorer_.differentiate_cap(grad_scores_, block, tile);
 
       multiply<Pairs>(grads.values.from_row(first),
                       tile_operand_.along_rows(scores_, keys, count).as_left(), grad_outs, keys,
@@ -143,6 +145,19 @@ class Backward {
           return load(weights + start + i, part) * load(grads + start + i, part);
         });
       }
+    });
+  }
+
+  // A sink is a score whose weight has no gradient of its own.
+  void write_sink_gradients(const Block& block) const {
+    const Tensor& terms = tensors_.grad_sinks;
+    const Sequence& s = block.sequence;
+    float* to = terms.as<float>() + s.batch * terms.stride(0) + block.head * terms.stride(1) +
+                s.first_query + block.begin;
+    for_each_vec(block.queries, [&](int64_t i, auto part) {
+      const Vec weight =
+          exp(sink_of(call_, block.head) - load(row_max_ + i)) * load(inverse_sum_ + i);
+      store(to + i, -weight * load(delta_ + i), part);
     });
   }
 
@@ -240,11 +255,11 @@ void run_split_units(const Workload& work, const Tensors& tensors, const Attenti
 }  // namespace
 
 void attention_backward(int threads, Out grad_query, Out grad_key, Out grad_value, Out grad_mask,
-                        In grad_out, In grad_weights, In out, In stats, In weights,
+                        Out grad_sinks, In grad_out, In grad_weights, In out, In stats, In weights,
                         const Attention& call) {
   check_dtypes(grad_out, call);
   const Workload work(threads, call);
-  const Tensors tensors{grad_query,   grad_key, grad_value, grad_out,
+  const Tensors tensors{grad_query,   grad_key, grad_value, grad_sinks, grad_out,
                         grad_weights, out,      stats,      weights};
   with_pairs(call.query.dtype, [&](auto pairs) {
     if (work.parts > 1 && !grad_mask) return run_split_units<pairs>(work, tensors, call);

@@ -50,8 +50,8 @@ class Forward {
     const std::vector<KeyTile>& tiles = scorer_.plan(block, Pairs ? 2 : 1);
     read_transposed(queries_, block.rows(call_.query));
     const Panel queries = query_operand_.down_rows(queries_, dim_, lanes);
-    fill(row_max_, lanes, -kInfinity);
-    fill(row_sum_, lanes, 0);
+    fill(row_max_, lanes, sink_of(call_, block.head));
+    fill(row_sum_, lanes, bool(call_.sinks));
     for (size_t index = 0; index < tiles.size(); ++index) {
       const KeyTile tile = tiles[index];
       const int64_t first = tile.begin - block.sequence.key_begin;

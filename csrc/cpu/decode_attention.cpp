@@ -24,19 +24,20 @@ TK_INLINE void prefetch(const T* row, int64_t count) {
 // The online softmax of several queries, which share each KeyList while it is in cache.
 class Queries {
  public:
-  Queries(int64_t count, int64_t dim, int64_t value_dim, float scale)
+  Queries(int64_t count, int64_t dim, int64_t value_dim, float scale, float softcap)
       : dim_(dim),
         value_dim_(value_dim),
         scale_(scale),
+        softcap_(softcap),
         queries_(count, dim),
         acc_(count, value_dim),
         row_max_(count),
         row_sum_(count) {}
 
-  void start(int64_t slot, const Matrix& query) {
+  void start(int64_t slot, const Matrix& query, float sink) {
     read_rows(queries_.from_row(slot), query);
     fill(acc_.row(slot), acc_.stride, 0);
-    row_max_[slot] = -kInfinity, row_sum_[slot] = 0;
+    row_max_[slot] = sink, row_sum_[slot] = sink != -kInfinity;
   }
 
   // `bias`, if given, has an entry for each key of the list.
@@ -47,6 +48,7 @@ class Queries {
     const float row_max =
         std::max(old_max, reduce_max(list.count, [&](int64_t i, auto part) TK_LAMBDA {
                    Vec score = dot_products(queries_.row(slot), list, i) * scale_;
+                   if (softcap_) score = tanh(score / softcap_) * softcap_;
                    if (bias) score = add_bias(score, load(bias + i, part));
                    store(scores + i, score);
                    return score;
@@ -109,7 +111,7 @@ class Queries {
   }
 
   const int64_t dim_, value_dim_;
-  const float scale_;
+  const float scale_, softcap_;
   OwnedPanel queries_, acc_;
   Buffer row_max_, row_sum_;
 };
@@ -166,7 +168,8 @@ void decode_unit(Queries& queries, const Tensor& out, const Decode& call, int64_
     append(call.key_cache, call.key), append(call.value_cache, call.value), ++length;
   }
   for (int64_t g = 0; g < group; ++g)
-    queries.start(g, token_of(call.query, sequence, kv_head * group + g));
+    queries.start(g, token_of(call.query, sequence, kv_head * group + g),
+                  sink_of(call, kv_head * group + g));
   for (int64_t first = 0; first < length; first += kKeyTile) {
     KeyList<T> list;
     for (; list.count < std::min<int64_t>(kKeyTile, length - first); ++list.count) {
@@ -176,7 +179,15 @@ void decode_unit(Queries& queries, const Tensor& out, const Decode& call, int64_
     }
     const Tensor& keys = call.key_cache;
     list.to_next = first + kKeyTile < length ? kKeyTile * keys.stride(2) : keys.stride(0);
-    for (int64_t g = 0; g < group; ++g) queries.attend(g, list, nullptr);
+    for (int64_t g = 0; g < group; ++g) {
+      alignas(64) float bias[kKeyTile];
+      if (call.alibi_slopes) {
+        fill(bias, list.count, 0);
+        const float slope = alibi_slope(call, sequence, kv_head * group + g);
+        subtract_alibi(bias, list.count, slope, first - (length - 1));
+      }
+      queries.attend(g, list, call.alibi_slopes ? bias : nullptr);
+    }
   }
   for (int64_t g = 0; g < group; ++g)
     queries.finish(g, token_of(out, sequence, kv_head * group + g));
@@ -192,7 +203,7 @@ void attend_unit(Queries& queries, const Tensor& out, const Attention& call, con
     }
   };
   for_each_query([&](int64_t slot, int64_t head, int64_t query) {
-    queries.start(slot, s.query_rows(call.query, head, query, 1));
+    queries.start(slot, s.query_rows(call.query, head, query, 1), sink_of(call, head));
   });
   const int64_t end = s.visible_end(s.queries);
   for (int64_t first = s.first_visible(0); first < end;) {
@@ -228,7 +239,7 @@ void decode_attention(int threads, Out out, const Decode& call) {
   const int64_t elements = count_checked_positions(call) * heads * (dim + value_dim);
   with_floats(out, [&]<class T>(T*) {
     share_tasks(threads_for(threads, units, elements), units, [&] {
-      return [&, queries = Queries(heads / kv_heads, dim, value_dim, call.scale)](
+      return [&, queries = Queries(heads / kv_heads, dim, value_dim, call.scale, call.softcap)](
                  int64_t unit) mutable { decode_unit<T>(queries, out, call, unit); };
     });
   });
@@ -240,7 +251,7 @@ void attend_query_by_query(const Workload& work, const Tensor& out, const Attent
     slots = std::max(slots, s.queries * out.size(1) / work.kv_heads);
   with_floats(out, [&]<class T>(T*) {
     share_tasks(work.threads, work.units, [&] {
-      return [&, queries = Queries(slots, call.key.size(3), out.size(3), call.scale)](
+      return [&, queries = Queries(slots, call.key.size(3), out.size(3), call.scale, call.softcap)](
                  int64_t unit) mutable {
         attend_unit<T>(queries, out, call, work.sequences[unit / work.kv_heads],
                        unit % work.kv_heads);

@@ -24,8 +24,8 @@ using ActivationBackward = void(int threads, Out grad_input, Out grad_bias, In g
                                 In bias, In seed, double dropout_p, std::string_view activation);
 using AttentionForward = void(int threads, Out out, Out stats, Out weights, const Attention& call);
 using AttentionBackward = void(int threads, Out grad_query, Out grad_key, Out grad_value,
-                               Out grad_mask, In grad_out, In grad_weights, In out, In stats,
-                               In weights, const Attention& call);
+                               Out grad_mask, Out grad_sinks, In grad_out, In grad_weights, In out,
+                               In stats, In weights, const Attention& call);
 using DecodeAttention = void(int threads, Out out, const Decode& call);
 using CrossEntropy = void(int threads, Out losses, Out grad_logits, In logits, In target,
                           In class_weight, In grad_losses, float label_smoothing,

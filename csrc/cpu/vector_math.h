@@ -21,6 +21,17 @@ TK_INLINE Vec exp(Vec x) {
   return p * (Vec)((WordVec)rounded << 23);
 }
 
+// Within 2 ulp. Near zero, where 1 - e^-2x would cancel, it is a polynomial.
+TK_INLINE Vec tanh(Vec x) {
+  const Vec square = x * x, power = exp(abs(x) * -2.0f);
+  Vec p = square * -5.704042525e-3f + 2.063786149e-2f;
+  p = p * square - 5.373915650e-2f;
+  p = p * square + 1.333143175e-1f;
+  p = p * square - 3.333328128e-1f;
+  const Vec large = (1.0f - power) / (1.0f + power);
+  return abs(x) < 0.625f ? x + x * square * p : x < 0.0f ? -large : large;
+}
+
 // The probability that a standard normal exceeds a >= 0, within 1e-7.
 TK_INLINE Vec normal_tail(Vec a) {
   Vec p = a * -1.634099459e-6f + 2.349670903e-5f;

@@ -33,10 +33,12 @@ struct Strided {
 struct Problem {
   Strided out, query, key_cache, value_cache, key, value;
   Strided cache_index;  // by sequence and, in `by_head`, by position
+  Strided alibi_slopes;
+  const float* sinks;
   const int32_t* lengths;
   float* partials;
   int rows, capacity, kv_heads, group, dim, value_dim, splits, team_size;
-  float scale;
+  float scale, softcap;
 };
 
 template <class T>
@@ -73,6 +75,14 @@ struct Running {
   }
   __device__ float result() const { return row_sum == 0 ? 0.0f : acc / row_sum; }
 };
+
+// In powers of two.
+__device__ float score_of(const Problem& p, float product, int sequence, int head, int distance) {
+  float score = product * (p.scale * kLog2E);
+  if (p.softcap) score = tanhf(product * p.scale / p.softcap) * (p.softcap * kLog2E);
+  if (p.alibi_slopes.data) score -= *p.alibi_slopes.at<float>(sequence, head) * kLog2E * distance;
+  return score;
+}
 
 // -1 for an index outside the cache, so that nothing is touched there.
 __device__ int cache_row(const Problem& p, int sequence, int position) {
@@ -120,7 +130,9 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
     const Piece<T> piece = load_piece<false>(p.query.at<T>(sequence, first_head + h), first, p.dim);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) query[h][i] = float(piece.elements[i]);
-    row_max[h] = -INFINITY;
+    const bool holds_sink = p.sinks && split == 0 && team == 0;
+    row_max[h] = holds_sink ? p.sinks[first_head + h] * kLog2E : -INFINITY;
+    row_sum[h] = holds_sink;
   }
 
   bool cache_index_names_rows_of_the_cache = true;
@@ -150,7 +162,9 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
       }
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
-        scores[k] = start + k * teams + team < end ? scores[k] * (p.scale * kLog2E) : -INFINITY;
+        const int position = start + k * teams + team;
+        const float score = score_of(p, scores[k], sequence, first_head + h, length - 1 - position);
+        scores[k] = position < end ? score : -INFINITY;
         new_max = fmaxf(new_max, scores[k]);
       }
       const float base = finite_or_zero(new_max), factor = exp2f(row_max[h] - base);
@@ -273,6 +287,9 @@ void decode_attention(const Tensor& out, const Tensor& partials, const Decode& c
   p.value_dim = out.size(2);
   p.splits = partials ? partials.size(2) : 1;
   p.scale = call.scale;
+  p.softcap = call.softcap;
+  p.alibi_slopes = strided(call.alibi_slopes);
+  p.sinks = call.sinks.as<float>();
   for (p.team_size = 1; p.team_size * kPerLane < p.dim || p.team_size * kPerLane < p.value_dim;) {
     p.team_size *= 2;
   }

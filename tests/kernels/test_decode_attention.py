@@ -6,7 +6,8 @@ import torch
 import transformer_kernels as tk
 from transformer_kernels import reference
 
-from ..support.accuracy import array, assert_accurate
+from ..support.accuracy import array, assert_accurate, tensor
+from .test_score_options import OPTIONS, options_for, plain_attention
 
 
 def check(dtype, lengths, heads=2, kv=2, dim=64, value_dim=64, capacity=80, index=None, skip=0):
@@ -95,3 +96,17 @@ def test_places_outside_the_cache_are_refused(backend, length, row, message):
     with pytest.raises(Exception, match=message):
         tk.decode_attention(token, cache, cache, lengths, key=token, value=token, cache_index=index)
     assert cache.eq(0).all()
+
+
+@pytest.mark.parametrize("capacity", [50, 600], ids=["whole", "split"])
+def test_soft_cap_alibi_and_sinks(backend, dtype, capacity):
+    query, lengths = torch.randn(2, 2, 16, dtype=dtype), [capacity - 7, 5]
+    keys, values = torch.randn(2, 2, 1, capacity, 16, dtype=dtype)
+    options = options_for(OPTIONS, 2, 2)
+    out = tk.decode_attention(query, keys, values, torch.tensor(lengths), **options)
+    for row, length in enumerate(lengths):
+        inputs = (query[None, row, :, None], *(c[None, row, :, :length] for c in (keys, values)))
+        bias = reference.alibi(array(options["alibi_slopes"][row]), 1, length, length - 1)
+        args = (*map(array, inputs), 0.25, bias, None, 1.5, array(options["sinks"]))
+        plain = plain_attention(*inputs, tensor(bias, torch.float32), 1.5, options["sinks"])
+        assert_accurate(out[None, row, :, None], plain, reference.attention(*args)[0])

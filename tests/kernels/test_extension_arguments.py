@@ -21,13 +21,16 @@ def attention(key, queries):
     call = dict.fromkeys(Attention._fields) | {"query": x, "key": key, "value": key.float()}
     call |= {"max_queries": 0, "max_keys": 0, "scale": 1.0, "left": 99, "right": 99}
     cpp.attention_forward(
-        x.clone(), None, None, Attention(**call | {"lower_right": False, "dropout_p": 0.0})
+        x.clone(),
+        None,
+        None,
+        Attention(**call | {"lower_right": False, "dropout_p": 0.0, "softcap": 0.0}),
     )
 
 
 def decode(cache, out_dtype=torch.float32):
     query, lengths = zeros(1, 1, 8, dtype=out_dtype), torch.ones(1, dtype=torch.int32)
-    cpp.decode_attention(query.clone(), Decode(query, cache, cache, lengths, None, None, None, 1.0))
+    cpp.decode_attention(query.clone(), Decode(query, cache, cache, lengths, None, None, None))
 
 
 def cross_entropy(logits, target):

@@ -109,7 +109,7 @@ def cancelling_terms(dtype, upstream, args, mask_shape=None):
     products = np.concatenate([g * out for g, out in zip(upstream, outputs, strict=False)], -1)
     # In 16 bits each product is rounded independently. In float32 their running sum is, too.
     delta = np.linalg.norm(products, 1 if dtype == torch.float32 else 2, -1, keepdims=True)
-    scores = reference.attention(*args[:5])[1] * delta
+    scores = reference.attention(*args[:5], None, *args[6:])[1] * delta
     group = query.shape[1] // key.shape[1]
     keys = key.repeat(group, 1)
     weights = outputs[1] * (np.abs(query * scale) @ np.abs(keys).swapaxes(2, 3))

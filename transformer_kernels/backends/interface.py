@@ -31,6 +31,10 @@ class Attention(NamedTuple):
     Within a sequence, query i sees key j if `i + shift - left <= j <= i + shift + right`, where
     `shift` is `keys - queries` if `lower_right`, and 0 otherwise.
 
+    Their score is `softcap * tanh(scale * product / softcap)`, or just `scale * product`, less the
+    head's ALiBi slope times `abs(i + shift - j)`, plus a float mask. A head's sink is one more
+    score in each of its rows, which has no value.
+
     Dropout's row is `(batch * queries + query) * heads + head`, in the tensors' own indices, and
     its column is the key's position in its sequence.
     """
@@ -43,6 +47,8 @@ class Attention(NamedTuple):
     cu_seqlens_q: Tensor | None = None  # (sequences + 1,) int32; the kernel checks the values
     cu_seqlens_k: Tensor | None = None
     seed: Tensor | None = None
+    alibi_slopes: Tensor | None = None  # (sequences, heads) float32, with any strides
+    sinks: Tensor | None = None  # (heads,) float32
     max_queries: int = 0  # of any one sequence; set for packed calls only
     max_keys: int = 0
     scale: float = 1.0
@@ -50,6 +56,11 @@ class Attention(NamedTuple):
     right: int = UNBOUNDED
     lower_right: bool = False
     dropout_p: float = 0.0
+    softcap: float = 0.0  # 0 is none
+
+
+def has_score_options(call: Attention) -> bool:
+    return bool(call.softcap) or call.alibi_slopes is not None or call.sinks is not None
 
 
 class Decode(NamedTuple):
@@ -67,7 +78,10 @@ class Decode(NamedTuple):
     key: Tensor | None  # (batch, kv_heads, dim)
     value: Tensor | None  # (batch, kv_heads, value_dim)
     cache_index: Tensor | None  # (batch, capacity) int32, any strides
-    scale: float
+    alibi_slopes: Tensor | None = None  # as in `Attention`, with the query at the last position
+    sinks: Tensor | None = None
+    scale: float = 1.0
+    softcap: float = 0.0
 
 
 class Kernels(Protocol):
@@ -166,6 +180,7 @@ class Kernels(Protocol):
         grad_key: Tensor,
         grad_value: Tensor,
         grad_mask: Tensor | None,
+        grad_sinks: Tensor | None,
         grad_out: Tensor,
         grad_weights: Tensor | None,
         out: Tensor,
@@ -176,6 +191,7 @@ class Kernels(Protocol):
         """Tensors with a head dimension have any strides but the last, `weights` aside.
 
         `grad_mask` is float32, has the mask's shape, arrives zeroed, and is summed into.
+        `grad_sinks` is float32 (batch, heads, queries), arrives zeroed, and gets each query's term.
         `weights` comes only with `grad_weights`, which is contiguous too.
         """
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -169,25 +170,59 @@ def check_offsets(call: Attention) -> None:
         )
 
 
-def visible_keys(call: Attention) -> tuple[Tensor | None, Tensor]:
-    """Which keys the band and the packing leave to each query, and each key's position."""
+class _Places(NamedTuple):
+    """Where each query and key lies. Without packing, the last three are None."""
+
+    queries: Tensor  # the position of the key that each query faces
+    keys: Tensor
+    query_sequences: Tensor | None = None
+    key_sequences: Tensor | None = None
+    is_used: Tensor | None = None  # of each query
+
+
+def _places(call: Attention) -> _Places:
     queries, keys = call.query.shape[2], call.key.shape[2]
     rows = torch.arange(queries, device=call.query.device)
     columns = torch.arange(keys, device=call.query.device)
-    visible = None
-    shift: Tensor | int = keys - queries
-    if call.cu_seqlens_q is not None and call.cu_seqlens_k is not None:
-        check_offsets(call)
-        in_use = rows < call.cu_seqlens_q[-1]
-        row_sequence, rows = _locate(call.cu_seqlens_q, rows)
-        column_sequence, columns = _locate(call.cu_seqlens_k, columns)
-        visible = (row_sequence[:, None] == column_sequence) & in_use[:, None]
-        shift = F.pad((call.cu_seqlens_k - call.cu_seqlens_q).diff(), (0, 1))[row_sequence]
-    if call.left < UNBOUNDED or call.right < UNBOUNDED:
-        ahead = columns - (rows + shift if call.lower_right else rows)[:, None]
+    if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
+        return _Places(rows + (keys - queries) if call.lower_right else rows, columns)
+    check_offsets(call)
+    is_used = rows < call.cu_seqlens_q[-1]
+    query_sequences, rows = _locate(call.cu_seqlens_q, rows)
+    key_sequences, columns = _locate(call.cu_seqlens_k, columns)
+    if call.lower_right:
+        rows = rows + F.pad((call.cu_seqlens_k - call.cu_seqlens_q).diff(), (0, 1))[query_sequences]
+    return _Places(rows, columns, query_sequences, key_sequences, is_used)
+
+
+def visible_keys(call: Attention) -> Tensor | None:
+    """Which keys the band and the packing leave to each query."""
+    has_band = call.left < UNBOUNDED or call.right < UNBOUNDED
+    if not has_band and call.cu_seqlens_q is None:
+        return None
+    at, visible = _places(call), None
+    if at.query_sequences is not None and at.is_used is not None:
+        visible = (at.query_sequences[:, None] == at.key_sequences) & at.is_used[:, None]
+    if has_band:
+        ahead = at.keys - at.queries[:, None]
         band = (ahead >= -call.left) & (ahead <= call.right)
         visible = band if visible is None else visible & band
-    return visible, columns
+    return visible
+
+
+def _scores(call: Attention, products: Tensor) -> Tensor:
+    scores = products * call.scale
+    if call.softcap:
+        scores = call.softcap * (scores / call.softcap).tanh()
+    if call.alibi_slopes is not None:
+        at, slopes = _places(call), call.alibi_slopes[:, :, None]
+        if at.query_sequences is not None:  # the unused tokens are one more sequence
+            slopes = F.pad(call.alibi_slopes, (0, 0, 0, 1))[at.query_sequences].t()[None]
+        scores = scores - slopes[..., None] * (at.keys - at.queries[:, None]).abs()
+    scores = _masked(_masked(scores, call.mask), visible_keys(call))
+    if call.key_padding is not None:
+        scores = _masked(scores, ~call.key_padding[:, None, None, :])
+    return scores
 
 
 def attention(call: Attention) -> tuple[Tensor, Tensor]:
@@ -199,15 +234,16 @@ def attention(call: Attention) -> tuple[Tensor, Tensor]:
         key, value = key.masked_fill(padded, 0.0), value.masked_fill(padded, 0.0)
     if key.shape[1] != heads:
         key, value = (t.repeat_interleave(heads // t.shape[1], 1) for t in (key, value))
-    visible, columns = visible_keys(call)
-    scores = _masked(_masked(query @ key.mT * call.scale, call.mask), visible)
-    if call.key_padding is not None:
-        scores = _masked(scores, ~call.key_padding[:, None, None, :])
-    weights = _softmax_or_zeros(scores)
+    scores = _scores(call, query @ key.mT)
+    if call.sinks is None:
+        weights = _softmax_or_zeros(scores)
+    else:
+        sinks = call.sinks[:, None, None].expand(batch, heads, queries, 1)
+        weights = _softmax_or_zeros(torch.cat([scores, sinks], -1))[..., :-1]
     if call.seed is not None:
         rows = torch.arange(batch * queries * heads, device=query.device)
         rows = rows.view(batch, queries, heads, 1).transpose(1, 2)
-        weights = _dropout_at(weights, call.seed, call.dropout_p, rows, columns)
+        weights = _dropout_at(weights, call.seed, call.dropout_p, rows, _places(call).keys)
     else:
         weights = dropout(weights, None, call.dropout_p)
     return (weights @ value).to(call.query.dtype), weights.to(call.query.dtype)
@@ -236,8 +272,12 @@ def append_and_gather(call: Decode) -> Attention:
         key, value = (cache[:batch, :, :used] for cache in caches)
     else:
         key, value = (c[rows[:, :used], :, positions[:used]].transpose(1, 2) for c in caches)
-    query = call.query[:, :, None]
-    return Attention(query, key, value, key_padding=unused[:, :used], scale=call.scale)
+    bias = None
+    if call.alibi_slopes is not None:  # each query faces its own sequence's last position
+        distances = lengths[:, None] - 1 - positions[:used]
+        bias = -call.alibi_slopes[:, :, None, None] * distances[:, None, None]
+    options: Any = {"sinks": call.sinks, "scale": call.scale, "softcap": call.softcap}
+    return Attention(call.query[:, :, None], key, value, bias, unused[:, :used], **options)
 
 
 def shield_ignored(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:

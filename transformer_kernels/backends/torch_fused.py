@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import torch as composed
-from .interface import UNBOUNDED, Attention, Decode
+from .interface import UNBOUNDED, Attention, Decode, has_score_options
 from .torch_internals import mode_obstacle
 
 # Beside a larger bias on a whole row, a float32 log-sum-exp loses the row's sum. Torch's backward
@@ -25,6 +25,7 @@ def attention(call: Attention) -> Tensor | None:
     """The output, or None if torch's kernels would not give our result."""
     if (
         call.seed is not None
+        or has_score_options(call)
         or call.scale <= 0
         or call.dropout_p == 1
         or not (call.query.numel() and call.value.numel())
@@ -60,7 +61,7 @@ def _is_only_causal(call: Attention) -> bool:
 
 
 def _merged_mask(call: Attention) -> Tensor | None:
-    visible = composed.visible_keys(call)[0]
+    visible = composed.visible_keys(call)
     if call.key_padding is not None:
         unpadded = ~call.key_padding[:, None, None, :]
         visible = unpadded if visible is None else visible & unpadded

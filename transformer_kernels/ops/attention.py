@@ -12,6 +12,7 @@ from ..backends.interface import UNBOUNDED, Attention
 from ..errors import ArgumentError
 from . import autocast, checks, routing
 from .attention_operator import run_attention
+from .score_options import checked_score_options
 
 Window = tuple[int | None, int | None]
 
@@ -57,6 +58,9 @@ def scaled_dot_product_attention(  # type: ignore[misc]
     key_padding_mask: Tensor | None = None,
     window: Window | None = None,
     need_weights: bool = False,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """As `torch.nn.functional.scaled_dot_product_attention`, and all the masks combine.
 
@@ -64,12 +68,17 @@ def scaled_dot_product_attention(  # type: ignore[misc]
     `window=(left, right)` keeps that many keys on each side of a query; None or -1 is no bound.
     `need_weights` returns `(output, weights)`: differentiable, and taken after dropout.
     A query that sees no key gives zeros.
+
+    `softcap` turns each score into `softcap * tanh(score / softcap)`, before any bias or mask.
+    `alibi_slopes`, (heads,) or (batch, heads), subtracts slope * distance from each score.
+    `sinks`, (heads,), is a learned score that joins each row's softmax and has no value.
     """
+    has_options = softcap is not None or alibi_slopes is not None or sinks is not None
     query, key, value = _lowered(query, key, value)
     if query.is_nested:
         routing.choose("attention", query)
-        if key_padding_mask is not None or window is not None or need_weights:
-            raise ArgumentError("a nested query takes no key_padding_mask, window or need_weights")
+        if key_padding_mask is not None or window is not None or need_weights or has_options:
+            raise ArgumentError("a nested query takes only the arguments of torch's attention")
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -120,6 +129,11 @@ def scaled_dot_product_attention(  # type: ignore[misc]
         lower_right=lower_right,
         dropout_p=dropout_p,
     )
+    if has_options:
+        if len(leading) != 2:
+            raise ArgumentError("softcap, alibi_slopes and sinks need (batch, heads, length, dim)")
+        options = checked_score_options(query, leading[0], leading[1], softcap, alibi_slopes, sinks)
+        call = call._replace(**options)
     out, weights = run_attention(call, bool(need_weights))
     if len(leading) != 2:
         out = out.reshape(*leading, queries, value.size(-1))
@@ -140,12 +154,16 @@ def varlen_attention(
     *,
     scale: float | None = None,
     window: Window | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention within each of several sequences laid end to end, as (tokens, heads, dim).
 
     Sequence i is rows `cu_seqlens[i]` to `cu_seqlens[i + 1]`; rows past the last come out zero.
     `max_seqlen_*` are upper bounds. Keys and values may have fewer heads than queries. As in
     FlashAttention, `is_causal` and `window` align a sequence's last query with its last key.
+    `softcap`, `alibi_slopes` and `sinks` are as in `scaled_dot_product_attention`.
     """
     query, key, value = _lowered(query, key, value)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -176,6 +194,9 @@ def varlen_attention(
         lower_right=True,
         dropout_p=dropout_p,
     )
+    if softcap is not None or alibi_slopes is not None or sinks is not None:
+        sizes = (cu_seqlens_q.size(0) - 1, query_shape[1])
+        call = call._replace(**checked_score_options(query, *sizes, softcap, alibi_slopes, sinks))
     return run_attention(call, need_weights=False)[0].squeeze(0).transpose(0, 1)
 
 

@@ -12,7 +12,13 @@ from torch.compiler import is_compiling
 
 from ..backends import kernels, torch_fused
 from ..backends import torch as composed
-from ..backends.interface import ATTENTION_STATS, MAX_HEAD_SIZE, UNBOUNDED, Attention
+from ..backends.interface import (
+    ATTENTION_STATS,
+    MAX_HEAD_SIZE,
+    UNBOUNDED,
+    Attention,
+    has_score_options,
+)
 from . import autocast, checks, layout, routing
 from .registration import (
     Gradients,
@@ -28,7 +34,7 @@ from .registration import (
 from .seed import draw_seed
 from .signature import once_per_signature
 
-_DIFFERENTIABLE = ("query", "key", "value", "mask")
+_DIFFERENTIABLE = ("query", "key", "value", "mask", "sinks")
 _TENSOR_COUNT = tensor_count(Attention)
 _TORCHS_HEAD_ALIGNMENT = 8
 _FEW_QUERIES = range(2, 32)  # one query has a kernel of its own
@@ -78,6 +84,8 @@ def _is_ordinary(call: Attention) -> bool:
     """Whether the call is dense, and has no option beyond those of torch's attention."""
     if call.cu_seqlens_q is not None or call.seed is not None or call.scale <= 0:
         return False
+    if has_score_options(call):
+        return False
     return call.left == UNBOUNDED and not call.lower_right and call.right in (0, UNBOUNDED)
 
 
@@ -94,6 +102,8 @@ def attention_route(*facts: Any) -> routing.Route:
         form = _torchs_form(call, band, is_grouped, has_dropout)
         rival = form and attention_rival(dim, form)
     obstacle = head_size_obstacle(dim, value_dim)
+    if routing.needs_grad(call.alibi_slopes):
+        obstacle = "the kernels give no gradient to the ALiBi slopes"
     return routing.route("attention", *tensors, obstacle=obstacle, rival=rival)
 
 
@@ -165,7 +175,7 @@ def _for_kernels(call: Attention) -> Attention:
     """Tensors with heads need a dense last dimension, and the others must be contiguous."""
     tensors: Any = call[:_TENSOR_COUNT]
     for index, tensor in enumerate(tensors):
-        if tensor is not None and not tensor.is_contiguous():
+        if tensor is not None and not tensor.is_contiguous() and tensor is not call.alibi_slopes:
             dense: Any = layout.unit_stride(tensor) if tensor.dim() == 4 else tensor.contiguous()
             if dense is not tensor:
                 call = call._replace(**{Attention._fields[index]: dense})
@@ -198,20 +208,23 @@ def attention_backward(
     weights: Tensor | None,
     stats: Tensor,
     wants_mask: bool,
+    wants_sinks: bool,
     call: Attention,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     dim, grad_mask = call.query.shape[3], None
+    grad_sinks = stats.new_zeros(call.query.shape[:3]) if wants_sinks else None
     grad_query, grad_key = layout.empty_heads(call.query, dim), layout.empty_heads(call.key, dim)
     grad_value = layout.empty_heads(call.value, call.value.shape[3])
     if wants_mask and call.mask is not None:
         grad_mask = out.new_zeros(call.mask.shape, dtype=torch.float32)
     if not has_data(grad_query):
-        return grad_query, grad_key.zero_(), grad_value.zero_(), grad_mask
+        return grad_query, grad_key.zero_(), grad_value.zero_(), grad_mask, grad_sinks
     kernels(backend).attention_backward(
         grad_query,
         grad_key,
         grad_value,
         grad_mask,
+        grad_sinks,
         layout.unit_stride(grad_out),
         layout.contiguous(grad_weights),
         layout.unit_stride(out),
@@ -219,7 +232,7 @@ def attention_backward(
         layout.contiguous(weights),
         _for_kernels(call),
     )
-    return grad_query, grad_key, grad_value, grad_mask
+    return grad_query, grad_key, grad_value, grad_mask, grad_sinks
 
 
 def _save(ctx: Any, args: Any, outputs: tuple[Tensor, Tensor | None, Tensor]) -> None:
@@ -236,8 +249,11 @@ def _gradients(
         return _composed_gradients(call, grad_out, grad_weights)
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     weights = None if grad_weights is None else weights
-    grads = _backward(ctx.backend, grad_out, grad_weights, out, weights, stats, wanted.mask, call)
-    return dict(zip(_DIFFERENTIABLE, grads, strict=True))
+    *grads, by_query = _backward(
+        ctx.backend, grad_out, grad_weights, out, weights, stats, wanted.mask, wanted.sinks, call
+    )
+    grad_sinks = None if by_query is None else by_query.sum((0, 2))
+    return dict(zip(_DIFFERENTIABLE, (*grads, grad_sinks), strict=True))
 
 
 _forward = differentiable_operator(attention_forward, _save, _gradients)

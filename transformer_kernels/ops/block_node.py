@@ -394,7 +394,7 @@ def _attention_backward(
     grad_out, *grad_heads = _as_heads(options.branch, input, grad_hidden, grads)
     call = _call(options, query, key, value)
     load(options.backend).attention_backward(
-        *grad_heads, None, grad_out, None, out, stats, None, call
+        *grad_heads, None, None, grad_out, None, out, stats, None, call
     )
     return grads
 

@@ -10,11 +10,13 @@ from ..backends.interface import Decode
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
 from .attention_operator import head_size_obstacle
-from .registration import has_data, operator
+from .registration import has_data, operator, tensor_count
+from .score_options import checked_score_options
 from .signature import once_per_signature
 
 # On a GPU, the CUDA kernel serves these counts of query heads to a key head, and Triton the rest.
 _CUDA_GROUPS = (1, 2, 4)
+_TENSOR_COUNT = tensor_count(Decode)
 
 
 def decode_attention(
@@ -27,6 +29,9 @@ def decode_attention(
     value: Tensor | None = None,
     cache_index: Tensor | None = None,
     scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend from `query`, (batch, heads, dim), to each sequence's first `lengths` positions.
 
@@ -36,6 +41,8 @@ def decode_attention(
     `cache_index` names the cache row of each sequence, (batch,), or of each of its positions,
     (batch, capacity), so that beams share their history without a copy. Two sequences must not
     write to the same place. Returns (batch, heads, value_dim).
+
+    `softcap`, `alibi_slopes` and `sinks` are as in `scaled_dot_product_attention`.
     """
     for name, tensor in (("query", query), ("key_cache", key_cache), ("value_cache", value_cache)):
         checks.tensor(name, tensor)
@@ -60,12 +67,14 @@ def decode_attention(
     if rows < (batch if cache_index is None else min(batch, 1)):
         raise ArgumentError(f"key_cache has {rows} rows for a batch of {batch}")
     scale = 1 / math.sqrt(dim or 1) if scale is None else checks.number("scale", scale)
-    tensors = (query, key_cache, value_cache, lengths, key, value, cache_index)
-    backend = _plan(tensors, dim, value_dim, heads // (kv_heads or 1))
+    call = Decode(query, key_cache, value_cache, lengths, key, value, cache_index, scale=scale)
+    if softcap is not None or alibi_slopes is not None or sinks is not None:
+        options = checked_score_options(query, batch, heads, softcap, alibi_slopes, sinks)
+        call = call._replace(**options)
+    backend = _plan(call[:_TENSOR_COUNT], dim, value_dim, heads // (kv_heads or 1))
     if key is not None and value is not None:
         checks.shape("key", key, (batch, kv_heads, dim))
         checks.shape("value", value, (batch, kv_heads, value_dim))
-    call = Decode(*tensors, scale)
     if backend == "torch":
         with autocast.disabled(query):
             return torch_fused.decode_attention(call)
@@ -85,6 +94,8 @@ def _plan(
     key: Tensor,
     value: Tensor,
     cache_index: Tensor | None,
+    alibi_slopes: Tensor | None,
+    sinks: Tensor | None,
     dim: int,
     value_dim: int,
     group: int,
@@ -97,10 +108,10 @@ def _plan(
         checks.tensor(name, tensor, query)
         checks.same_dtype(name, tensor, query)
     obstacle = head_size_obstacle(dim, value_dim)
-    if routing.needs_grad(query, *floats.values()):
+    if routing.needs_grad(query, *floats.values(), alibi_slopes, sinks):
         obstacle = "the decode kernels have no backward pass"
     prefers = "triton" if query.is_cuda and all(group != n for n in _CUDA_GROUPS) else None
-    others = (*floats.values(), lengths, cache_index)
+    others = (*floats.values(), lengths, cache_index, alibi_slopes, sinks)
     return routing.route(
         "decode_attention", query, *others, obstacle=obstacle, prefers=prefers
     ).backend

@@ -3,7 +3,7 @@
 A `*_backward` takes the upstream gradients and then its forward's arguments.
 """
 
-from .attention import attention, attention_backward, band, decode_attention
+from .attention import alibi, attention, attention_backward, band, decode_attention
 from .cross_entropy import cross_entropy, cross_entropy_backward
 from .dropout import attention_dropout_factors, dropout_factors
 from .layer_norm import layer_norm, layer_norm_backward
@@ -12,6 +12,7 @@ from .seq2seq import seq2seq_logits, seq2seq_loss
 from .softmax import softmax, softmax_backward
 
 __all__ = [
+    "alibi",
     "attention",
     "attention_backward",
     "attention_dropout_factors",

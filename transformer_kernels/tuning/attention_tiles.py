@@ -111,7 +111,7 @@ class _Problem:
         grad_mask = torch.zeros(mask.shape) if kernel == "bias" else None
         grad_query, grad_key, grad_value = self.grads
         inputs = (self.grad_out, None, self.out, self.stats, None, self.call)
-        triton.attention_backward(grad_query, grad_key, grad_value, grad_mask, *inputs)
+        triton.attention_backward(grad_query, grad_key, grad_value, grad_mask, None, *inputs)
         return self.grads if grad_mask is None else [*self.grads, grad_mask]
 
     def expected(self) -> list[Tensor]:
@@ -130,7 +130,7 @@ class _Problem:
         factors = reference.attention_dropout_factors(1, call.dropout_p, shape)
         query, key, value = map(array, call[:3])
         args = (query, key, value, call.scale, mask, factors)
-        *grads, grad_scores = reference.attention_backward(array(self.grad_out), 0.0, *args)
+        *grads, grad_scores, _ = reference.attention_backward(array(self.grad_out), 0.0, *args)
         results = (reference.attention(*args)[0], *grads, grad_scores.sum(0, keepdims=True))
         return [torch.as_tensor(result) for result in results]
 

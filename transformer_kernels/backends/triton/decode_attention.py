@@ -16,7 +16,7 @@ from .attention.scores import LOG2_E
 from .attention.sequence import Rows, load_tile, padded, store_tile
 from .dot import as_operand, dot, splits_operands, transposed
 from .launch import Kernel, Pointer, ceil_div, kernel, power_of_two
-from .rows import finite_or_zero, reciprocal_or_zero
+from .rows import finite_or_zero, reciprocal_or_zero, tanh
 
 _FEWEST_HEADS, _MOST_HEADS = 16, 64  # a tensor core takes 16 rows, and a warp group 64
 _TILE_BYTES = 16384  # of keys, and again of values, in each stage
@@ -70,8 +70,10 @@ def decode_kernel(
     k_ptr: Pointer,
     v_ptr: Pointer,
     index_ptr: Pointer,
+    slopes_ptr: Pointer,
+    sinks_ptr: Pointer,
     lengths_ptr: Pointer,
-    strides: tl.tuple,  # of the six from the query to the index
+    strides: tl.tuple,  # of the seven from the query to the slopes
     num_rows: tl.int32,
     capacity: tl.int32,
     splits: tl.int32,
@@ -81,10 +83,11 @@ def decode_kernel(
     DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     SPLITS_OPERANDS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    q_strides, k_cache_strides, v_cache_strides, k_strides, v_strides, index_strides = strides
+    q_strides, k_cache_strides, v_cache_strides, k_strides, v_strides, index_strides = strides[:6]
     CHUNKS: tl.constexpr = (GROUP + BLOCK_M - 1) // BLOCK_M
     split, chunk = tl.program_id(0) % splits, (tl.program_id(0) // splits).to(tl.int64)
     kv_head, sequence = chunk // CHUNKS % KV_HEADS, chunk // CHUNKS // KV_HEADS
@@ -114,6 +117,17 @@ def decode_kernel(
     q = as_operand(q, q.dtype, SPLITS_OPERANDS)
     row_max = tl.full((BLOCK_M,), -float("inf"), tl.float32)
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    heads = kv_head * GROUP + members
+    if sinks_ptr is not None:  # the first split's softmax starts from the sink
+        row_max = (
+            tl.load(sinks_ptr + heads, (members < GROUP) & (split == 0), -float("inf")) * LOG2_E
+        )
+        row_sum = tl.where(row_max == -float("inf"), 0.0, 1.0)
+    if slopes_ptr is not None:
+        by_sequence, by_head = strides[6]
+        slopes = tl.load(
+            slopes_ptr + sequence * by_sequence + heads * by_head, members < GROUP, 0.0
+        )
     acc = tl.zeros((BLOCK_M, padded(VALUE_DIM)), tl.float32)
     all_known = tl.full((BLOCK_N,), True, tl.int1)
     for start in range(begin, end, BLOCK_N):
@@ -126,7 +140,13 @@ def decode_kernel(
         )
         v_ptrs = _cache_pointers(v_cache_ptr, v_cache_strides, rows, kv_head, positions)
         v = _gather(v_ptrs, used, VALUE_DIM)
-        scores = dot(q, transposed(as_operand(k, k.dtype, SPLITS_OPERANDS))) * (scale * LOG2_E)
+        scores = dot(q, transposed(as_operand(k, k.dtype, SPLITS_OPERANDS)))
+        if SOFTCAP != 0:
+            scores = tanh(scores * (scale / SOFTCAP)) * (SOFTCAP * LOG2_E)
+        else:
+            scores *= scale * LOG2_E
+        if slopes_ptr is not None:
+            scores -= (slopes * LOG2_E)[:, None] * (length - 1 - positions).to(tl.float32)[None, :]
         scores = tl.where(used[None, :], scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         base = finite_or_zero(new_max)
@@ -170,7 +190,7 @@ def merge_splits(
 
 @functools.cache
 def _decode(
-    kv_heads: int, group: int, dim: int, value_dim: int, itemsize: int, splits: bool
+    kv_heads: int, group: int, dim: int, value_dim: int, itemsize: int, splits: bool, softcap: float
 ) -> Kernel:
     row_bytes = power_of_two(max(dim, value_dim, 64)) * itemsize
     return Kernel(
@@ -181,6 +201,7 @@ def _decode(
         DIM=dim,
         VALUE_DIM=value_dim,
         SPLITS_OPERANDS=splits,
+        SOFTCAP=softcap,
         BLOCK_M=max(_FEWEST_HEADS, min(power_of_two(group), _MOST_HEADS, _TILE_BYTES // row_bytes)),
         BLOCK_N=_TILE_BYTES // row_bytes,
         num_stages=3 if itemsize == 2 else 1,
@@ -197,11 +218,21 @@ def decode_attention(out: Tensor, call: Decode) -> None:
     rows, kv_heads, capacity, dim = call.key_cache.shape
     partials = decode_partials(out, call)
     splits, group = 1 if partials is None else partials.size(2), heads // kv_heads
-    decode = _decode(kv_heads, group, dim, value_dim, out.itemsize, splits_operands(out.dtype))
-    strided = (call.query, call.key_cache, call.value_cache, call.key, call.value, call.cache_index)
+    decode = _decode(
+        kv_heads, group, dim, value_dim, out.itemsize, splits_operands(out.dtype), call.softcap
+    )
+    strided = (
+        call.query,
+        call.key_cache,
+        call.value_cache,
+        call.key,
+        call.value,
+        call.cache_index,
+        call.alibi_slopes,
+    )
     strides = tuple([None if tensor is None else tensor.stride() for tensor in strided])
     programs = batch * kv_heads * ceil_div(group, decode.constants["BLOCK_M"]) * splits
-    tensors = (out, partials, *strided, call.lengths)
+    tensors = (out, partials, *strided, call.sinks, call.lengths)
     decode.launch(programs, tensors, strides, rows, capacity, splits, call.scale)
     if partials is not None:
         _merge(value_dim, power_of_two(splits)).launch(batch * heads, (out, partials), None, splits)

@@ -74,6 +74,16 @@ def sum_of_rows(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero, where 1 - e^-2x would cancel, it is a minimax polynomial."""
+    square, power = x * x, tl.exp(tl.abs(x) * -2.0)
+    p = (square * -5.704042525e-3 + 2.063786149e-2) * square - 5.373915650e-2
+    p = (p * square + 1.333143175e-1) * square - 3.333328128e-1
+    large = (1 - power) / (1 + power)
+    return tl.where(tl.abs(x) < 0.625, x + x * square * p, tl.where(x < 0, -large, large))
+
+
+@triton.jit
 def finite_or_zero(row_max: tl.tensor) -> tl.tensor:
     """What a softmax subtracts: the largest score, unless all are hidden."""
     return tl.where(row_max == -float("inf"), 0.0, row_max)

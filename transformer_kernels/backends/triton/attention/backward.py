@@ -52,6 +52,7 @@ def attention_backward(
     grad_key: Tensor,
     grad_value: Tensor,
     grad_mask: Tensor | None,
+    grad_sinks: Tensor | None,
     grad_out: Tensor,
     grad_weights: Tensor | None,
     out: Tensor,
@@ -68,6 +69,7 @@ def attention_backward(
         key.stride(),
         value.stride(),
         broadcast_strides(mask),
+        None if call.alibi_slopes is None else call.alibi_slopes.stride(),
         out.stride(),
         grad_out.stride(),
         grad_query.stride(),
@@ -85,9 +87,10 @@ def attention_backward(
         query_sums = stats.new_empty(grad_query.shape)
     offsets = (call.cu_seqlens_q, call.cu_seqlens_k)
     ptrs = Pointers(
-        *(query, key, value, mask, spans, call.key_padding, *offsets, call.seed, out, stats),
-        *(weights, grad_out, grad_weights, grad_query, grad_key, grad_value, grad_mask),
-        *(full_stats, query_sums),
+        *(query, key, value, mask, spans, call.key_padding, *offsets, call.seed),
+        *(call.alibi_slopes, call.sinks, out, stats, weights),
+        *(grad_out, grad_weights, grad_query, grad_key, grad_value, grad_mask),
+        *(grad_sinks, full_stats, query_sums),
     )
     if form != "short":
         kernel, tiles = _prepared("delta" if form == "one_pass" else "queries", variant)

@@ -60,7 +60,7 @@ def backward_bias(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.constexp
         products = dot(q, transposed(k))
         grad_p = dot(grad_out, transposed(v))
         visible = visible_keys(seq, rows, first_key, present, wanted, C.LAST_KIND, C)
-        scores = masked_scores(products, visible, ptrs, strides, sizes, seq, head, at, EDGE, C)
+        scores, _ = masked_scores(products, visible, ptrs, strides, sizes, seq, head, at, EDGE, C)
         acc += through_softmax(scores, grad_p, stats, seed, ptrs, sizes, seq, head, at, C)[1]
 
     acc *= sizes.keep_scale

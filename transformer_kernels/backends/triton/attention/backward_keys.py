@@ -5,7 +5,14 @@ import triton.language as tl
 
 from ..dot import dot, transposed
 from .config import CLEAR, EDGE, Sizes
-from .gradients import Pointers, Strides, compute_delta, gradient_scale, through_softmax
+from .gradients import (
+    Pointers,
+    Strides,
+    compute_delta,
+    gradient_scale,
+    store_sink_gradients,
+    through_softmax,
+)
 from .schedule import Schedule, present_keys, query_schedule, tile_start
 from .scores import Positions, in_window, load_seed, masked_scores, signed
 from .sequence import (
@@ -83,6 +90,7 @@ def backward_keys(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.constexp
                     delta = compute_delta(grad_out, ptrs, strides, sizes, seq, head, first_query, C)
                     stats = load_stats(ptrs.stats, row + first_query, inside, C.BLOCK_M)
                     stats = with_delta(stats, delta)
+                    store_sink_gradients(ptrs, sizes, head, row + first_query, inside, stats, C)
                     if ptrs.full_stats is not None:
                         store_stats(ptrs.full_stats, row + first_query, inside, stats)
                 else:
@@ -92,13 +100,13 @@ def backward_keys(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.constexp
                 visible = True
                 if KIND != CLEAR:
                     visible = in_window(first_query, seen_from, seen_until, C.BLOCK_M)
-                scores = masked_scores(
+                scores, cap_slopes = masked_scores(
                     products, visible, ptrs, strides, sizes, seq, head, at, KIND, C
                 )
                 kept_p, grad_scores = through_softmax(
                     scores, grad_p, along_keys(stats, 0), seed, ptrs, sizes, seq, head, at, C
                 )
-                grad_scores = to_operand(grad_scores, ptrs, C)
+                grad_scores = to_operand(grad_scores * cap_slopes, ptrs, C)
                 grad_v = dot(to_operand(kept_p, ptrs, C), grad_out, grad_v)
                 grad_k = dot(grad_scores, q, grad_k)
                 if IS_ONLY_PASS or ptrs.query_sums is not None:

@@ -10,6 +10,7 @@ from .gradients import (
     Strides,
     compute_delta,
     gradient_scale,
+    store_sink_gradients,
     through_softmax,
 )
 from .schedule import key_schedule, tile_start
@@ -54,6 +55,7 @@ def backward_queries(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.const
     delta = compute_delta(grad_out, ptrs, strides, sizes, seq, head, start, C)
     stats = with_delta(load_stats(ptrs.stats, row + start, inside, C.BLOCK_M), delta)
     store_stats(ptrs.full_stats, row + start, inside, stats)
+    store_sink_gradients(ptrs, sizes, head, row + start, inside, stats, C)
 
     acc = tl.zeros((C.BLOCK_M, padded(C.DIM)), tl.float32)
     if ptrs.query_sums is None:
@@ -71,12 +73,12 @@ def backward_queries(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.const
                 products = dot(q, transposed(k))
                 grad_p = dot(grad_out, transposed(v))
                 visible = visible_keys(seq, rows, first_key, present, wanted, KIND, C)
-                scores = masked_scores(
+                scores, cap_slopes = masked_scores(
                     products, visible, ptrs, strides, sizes, seq, head, at, KIND, C
                 )
                 grad_scores = through_softmax(
                     scores, grad_p, terms, seed, ptrs, sizes, seq, head, at, C
                 )[1]
-                acc = dot(to_operand(grad_scores, ptrs, C), k, acc)
+                acc = dot(to_operand(grad_scores * cap_slopes, ptrs, C), k, acc)
         acc *= gradient_scale(sizes, C)
     store_tile(grad_queries, start, seq.num_queries, acc, C.DIM)

@@ -38,6 +38,8 @@ class Variant(NamedTuple):
     has_dropout: bool
     is_packed: bool
     lower_right: bool
+    has_alibi: bool
+    softcap: float
     scale_sign: int
     stride_alignment: int
     key_alignment: int  # of the rows of returned weights, or 0 if there are none
@@ -55,7 +57,8 @@ class Config:
     BLOCK_N: int  # keys in a tile
     SPLITS_OPERANDS: bool
     LOWER_RIGHT: bool
-    HAS_BIAS: bool
+    SOFTCAP: float
+    HAS_BIAS: bool  # a float mask, ALiBi or a soft cap
     MASKS_EVERY_TILE: bool
     SPLITS_STATS: bool  # keeps the row's maximum and sum apart, instead of one log-sum-exp
     FIRST_KIND: int
@@ -136,6 +139,8 @@ def describe(
         call.seed is not None,
         offsets is not None,
         call.lower_right,
+        call.alibi_slopes is not None,
+        call.softcap,
         (scale > 0) - (scale < 0),
         alignment,
         has_weights and math.gcd(8, keys),
@@ -157,8 +162,14 @@ def splits_ahead(call: Attention) -> bool:
     return (call.key.size(2) if call.cu_seqlens_q is None else call.max_keys) > SHORT
 
 
+def _changes_scores(variant: Variant) -> bool:
+    return variant.has_alibi or variant.softcap != 0
+
+
 def _tiles(name: str, variant: Variant) -> Tiles | None:
-    is_masked = variant.mask_dtype is not None or variant.key_alignment > 0
+    is_masked = (
+        variant.mask_dtype is not None or variant.key_alignment > 0 or _changes_scores(variant)
+    )
     style = STYLES[max(variant.has_padding, 2 * variant.has_dropout, 3 * is_masked)]
     dim = max(64, power_of_two(max(variant.dim, variant.value_dim)))
     return tiles_for(variant.device, name, variant.dtype.itemsize, dim, style, variant.length_class)
@@ -172,7 +183,7 @@ def prepare(name: str, body: Any, variant: Variant, bias_shape: int = 0) -> tupl
     """The kernel that runs `body` with the tiles that the table lists under `name`."""
     tiles = _tiles(name, variant)
     assert tiles is not None
-    has_bias = variant.mask_dtype not in (None, torch.bool)
+    has_bias = variant.mask_dtype not in (None, torch.bool) or _changes_scores(variant)
     last_kind = (GAPS if variant.has_padding else EDGE).value
     config = Config(
         HEADS=variant.heads,
@@ -183,6 +194,7 @@ def prepare(name: str, body: Any, variant: Variant, bias_shape: int = 0) -> tupl
         BLOCK_N=tiles.keys,
         SPLITS_OPERANDS=variant.splits_operands,
         LOWER_RIGHT=variant.lower_right,
+        SOFTCAP=variant.softcap,
         HAS_BIAS=has_bias,
         MASKS_EVERY_TILE=variant.mask_dtype is not None and not variant.has_spans,
         SPLITS_STATS=has_bias or variant.dtype == torch.float32,

@@ -23,6 +23,7 @@ from .scores import (
     in_exponent_units,
     load_keys,
     load_seed,
+    load_sink,
     masked_scores,
     signed,
     visible_keys,
@@ -53,6 +54,8 @@ class Pointers(NamedTuple):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     seed: Any
+    slopes: Any
+    sinks: Any
     out: Any
     stats: Any
     weights: Any
@@ -63,6 +66,7 @@ class Strides(NamedTuple):
     key: Any
     value: Any
     mask: Any
+    slopes: Any
     out: Any
 
 
@@ -90,6 +94,8 @@ def _forward(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.constexpr) ->
 
     row_max = tl.full((C.BLOCK_M,), -float("inf"), tl.float32)
     row_sum = tl.zeros((C.BLOCK_M,), tl.float32)
+    if ptrs.sinks is not None:
+        row_max, row_sum = row_sum + load_sink(ptrs, head, C), row_sum + 1
     acc = tl.zeros((C.BLOCK_M, padded(C.VALUE_DIM)), tl.float32)
     for KIND in tl.static_range(C.FIRST_KIND, C.LAST_KIND + 1):
         for n in tl.range(schedule.counts[KIND], num_stages=1 if KIND == GAPS else None):
@@ -98,7 +104,9 @@ def _forward(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.constexpr) ->
             k, v, wanted = load_keys(ptrs, keys, values, seq, first_key, present, KIND, C)
             products = dot(q, transposed(k))
             visible = visible_keys(seq, rows, first_key, present, wanted, KIND, C)
-            scores = masked_scores(products, visible, ptrs, strides, sizes, seq, head, at, KIND, C)
+            scores, _ = masked_scores(
+                products, visible, ptrs, strides, sizes, seq, head, at, KIND, C
+            )
             new_max = tl.maximum(row_max, in_exponent_units(tl.max(scores, 1), sizes, C))
             base = finite_or_zero(new_max)
             p = exp(in_exponent_units(scores, sizes, C) - base[:, None], C)
@@ -121,7 +129,7 @@ def _forward(ptrs: Pointers, strides: Strides, sizes: Sizes, C: tl.constexpr) ->
             k, _, wanted = load_keys(ptrs, keys, values, seq, first_key, present, C.LAST_KIND, C)
             products = dot(q, transposed(k))
             visible = visible_keys(seq, rows, first_key, present, wanted, C.LAST_KIND, C)
-            scores = masked_scores(
+            scores, _ = masked_scores(
                 products, visible, ptrs, strides, sizes, seq, head, at, C.LAST_KIND, C
             )
             p = exp(in_exponent_units(scores, sizes, C) - row_max[:, None], C) * normalizer
@@ -140,14 +148,32 @@ def attention_forward(
     if splits_ahead(call):
         key, value = split_heads(key), split_heads(value)
     mask, spans = (None, None) if call.mask is None else prepare_mask(call.mask)
+    slopes = call.alibi_slopes
     strides = Strides(
-        query.stride(), key.stride(), value.stride(), broadcast_strides(mask), out.stride()
+        query.stride(),
+        key.stride(),
+        value.stride(),
+        broadcast_strides(mask),
+        None if slopes is None else slopes.stride(),
+        out.stride(),
     )
     variant, sizes = describe(call, mask, spans is not None, weights is not None, strides)
     forward, tiles = _prepared(variant)
     offsets = (call.cu_seqlens_q, call.cu_seqlens_k)
     ptrs = Pointers(
-        query, key, value, mask, spans, call.key_padding, *offsets, call.seed, out, stats, weights
+        *(
+            query,
+            key,
+            value,
+            mask,
+            spans,
+            call.key_padding,
+            *offsets,
+            call.seed,
+            slopes,
+            call.sinks,
+        ),
+        *(out, stats, weights),
     )
     programs = sizes[0] * variant.heads * (-(-sizes[3] // tiles.queries) or 1)
     forward.launch(programs, ptrs, strides, *sizes)

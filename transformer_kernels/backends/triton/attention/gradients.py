@@ -13,7 +13,7 @@ import triton.language as tl
 from ..dot import as_float32
 from ..rows import reciprocal_or_zero
 from .config import Sizes
-from .scores import Positions, after_dropout, exp, in_exponent_units, weight_pointers
+from .scores import Positions, after_dropout, exp, in_exponent_units, load_sink, weight_pointers
 from .sequence import Sequence, load_tile, query_rows
 from .stats import Stats
 
@@ -28,6 +28,8 @@ class Pointers(NamedTuple):
     cu_seqlens_q: Any
     cu_seqlens_k: Any
     seed: Any
+    slopes: Any
+    sinks: Any
     out: Any
     stats: Any
     weights: Any
@@ -37,6 +39,7 @@ class Pointers(NamedTuple):
     grad_key: Any
     grad_value: Any
     grad_mask: Any
+    grad_sinks: Any
     full_stats: Any  # a copy of `stats` that has `delta` too
     query_sums: Any  # float32 (batch, heads, queries, dim), where key tiles add up `grad_query`
 
@@ -46,6 +49,7 @@ class Strides(NamedTuple):
     key: Any
     value: Any
     mask: Any
+    slopes: Any
     out: Any
     grad_out: Any
     grad_query: Any
@@ -78,6 +82,25 @@ def compute_delta(
     if ptrs.seed is not None:
         delta *= reciprocal_or_zero(sizes.keep_scale)
     return delta
+
+
+@triton.jit
+def store_sink_gradients(
+    ptrs: Pointers,
+    sizes: Sizes,
+    head: tl.tensor,
+    first_row: tl.tensor,
+    inside: tl.tensor,
+    stats: Stats,
+    C: tl.constexpr,
+) -> None:
+    """A sink is a score whose weight has no gradient of its own."""
+    if ptrs.grad_sinks is not None:
+        weight = exp(load_sink(ptrs, head, C) - stats.lse, C)
+        if C.SPLITS_STATS:
+            weight *= stats.inverse
+        pointers = ptrs.grad_sinks + first_row + tl.arange(0, C.BLOCK_M)
+        tl.store(pointers, -weight * stats.delta * sizes.keep_scale, inside)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ..dropout import column_hash, is_kept
 from ..launch import Pointer
-from ..rows import as_multiple
+from ..rows import as_multiple, tanh
 from .config import CLEAR, GAPS, Sizes
 from .mask_spans import vector_end
 from .schedule import Range, present_keys
@@ -109,17 +109,32 @@ def masked_scores(
     at: Positions,
     KIND: tl.constexpr,
     C: tl.constexpr,
-) -> tl.tensor:
-    scores = products * sizes.scale if C.HAS_BIAS else products
+) -> tl.tuple:
+    """The scores, and the soft cap's derivative at each."""
+    scores, cap_slopes = products * sizes.scale if C.HAS_BIAS else products, 1.0
+    if C.SOFTCAP != 0:
+        squashed = tanh(products * (sizes.scale / C.SOFTCAP))
+        scores, cap_slopes = squashed * C.SOFTCAP, 1 - squashed * squashed
+    if ptrs.slopes is not None:
+        slope = tl.load(ptrs.slopes + seq.index * strides.slopes[0] + head * strides.slopes[1])
+        shift = seq.num_keys - seq.num_queries if C.LOWER_RIGHT else 0
+        scores -= slope * tl.abs(at.queries + shift - at.keys).to(tl.float32)
+    HIDES: tl.constexpr = False if ptrs.mask is None else ptrs.mask.dtype.element_ty.is_int()
     if ptrs.mask is not None and (KIND != CLEAR or C.MASKS_EVERY_TILE):
         entries = _load_mask(ptrs.mask, strides.mask, seq, head, at)
-        if C.HAS_BIAS:
-            scores += entries.to(tl.float32)
-        else:
+        if HIDES:
             visible &= entries != 0
-    if KIND != CLEAR or (C.MASKS_EVERY_TILE and not C.HAS_BIAS):
+        else:
+            scores += entries.to(tl.float32)
+    if KIND != CLEAR or (C.MASKS_EVERY_TILE and HIDES):
         scores = tl.where(visible, scores, -float("inf"))
-    return scores
+    return scores, cap_slopes
+
+
+@triton.jit
+def load_sink(ptrs: tl.tuple, head: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """In the units of `exp`."""
+    return tl.load(ptrs.sinks + head) * (1.0 if C.HAS_BIAS else LOG2_E)
 
 
 @triton.jit

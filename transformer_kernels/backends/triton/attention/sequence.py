@@ -22,6 +22,7 @@ class Sequence(NamedTuple):
     num_keys: Any
     behind: Any  # query i sees the keys from i - behind to i + ahead
     ahead: Any
+    index: Any  # its place in the call
 
 
 class Rows(NamedTuple):
@@ -73,7 +74,7 @@ def find_sequence(index: tl.tensor, ptrs: tl.tuple, sizes: Sizes, C: tl.constexp
     shift = num_keys - num_queries if C.LOWER_RIGHT else 0
     behind = tl.minimum(sizes.left - shift, _UNBOUNDED)
     ahead = tl.minimum(sizes.right + shift, _UNBOUNDED)
-    return Sequence(batch, first_query, num_queries, first_key, num_keys, behind, ahead)
+    return Sequence(batch, first_query, num_queries, first_key, num_keys, behind, ahead, index)
 
 
 @triton.jit

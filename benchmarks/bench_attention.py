@@ -145,6 +145,34 @@ def bench_learned_bias(compare: Comparison, shape: Shape) -> None:
     )
 
 
+@sizes("option", [], ["softcap", "alibi_slopes", "sinks"])
+def bench_score_options(compare: Comparison, option: str) -> None:
+    """Causal. Torch's fused attention can take ALiBi as a bias, and neither of the others."""
+    dtype, (_, heads, length, dim) = main_dtype(compare.device), (shape := (2, 8, 1024, 64))
+    qkv = inputs(compare, shape, dtype, grad=True)
+    positions = torch.arange(length, device=compare.device)
+    behind, slopes = positions[:, None] - positions, 2.0 ** -(positions[:heads] + 1.0)
+    setting = {"softcap": 50.0, "alibi_slopes": slopes, "sinks": slopes.to(dtype)}[option]
+    bias = (-slopes[:, None, None] * behind).masked_fill(behind < 0, -math.inf).to(dtype)[None]
+
+    def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if option == "alibi_slopes":
+            return F.scaled_dot_product_attention(query, key, value, bias)
+        scores = query / math.sqrt(dim) @ key.mT
+        if option == "softcap":
+            scores = setting * (scores / setting).tanh()
+        scores = scores.masked_fill(behind < 0, -math.inf)
+        if option == "sinks":
+            scores = torch.cat([scores, setting[:, None, None].expand(*scores.shape[:3], 1)], -1)
+        return scores.softmax(-1)[..., :length] @ value
+
+    forms = {OURS: partial(attention, is_causal=True, **{option: setting})}
+    forms |= compare.torch_forms(plain)
+    calls = {name: with_backward(partial(f, *qkv), qkv) for name, f in forms.items()}
+    case, flops = f"{option} {tuple(qkv[0].shape)}", 3.5 / 2 * forward_flops(qkv[0])
+    compare("attention training: soft cap, ALiBi, sinks", case, calls, dtype, flops=flops)
+
+
 @sizes("shape", [(8, 8, 2048, 64)], [(1, 8, 32_768, 128), (32, 8, 60, 64)])
 def bench_decode(compare: Comparison, shape: Shape) -> None:
     dtype = main_dtype(compare.device)

@@ -138,6 +138,23 @@ def _attention(length: int) -> Callable[[Random, int], Case]:
     return case
 
 
+def _attention_options(random: Random, seed: int) -> Case:
+    slopes, sinks = random(2).abs() / 8, random(2)
+    bias = reference.alibi(slopes.double().cpu().numpy(), 150, 150)
+    options = (0.125, bias, None, 2.0, sinks.double().cpu().numpy())
+
+    def ours(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return ops.scaled_dot_product_attention(
+            query, key, value, softcap=2.0, alibi_slopes=slopes, sinks=sinks
+        )
+
+    def exact(upstream: Array, query: Array, key: Array, value: Array) -> Sequence[Array]:
+        grads = reference.attention_backward(upstream, 0.0, query, key, value, *options)
+        return reference.attention(query, key, value, *options)[0], *grads[:3]
+
+    return [random(1, 2, 150, 64) for _ in range(3)], ours, exact
+
+
 def _cross_entropy(random: Random, seed: int) -> Case:
     target = random(20, 5000).argmax(1)
 
@@ -171,6 +188,7 @@ _CASES = {
     "linear": _linear,
     "attention, short": _attention(43),
     "attention, long": _attention(300),
+    "attention, soft cap, ALiBi and sinks": _attention_options,
     "cross_entropy": _cross_entropy,
     "decode_attention": _decode_attention,
 }

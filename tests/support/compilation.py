@@ -66,6 +66,14 @@ def attention_kernel(name, tiles, dtype=BF16, **options):
     tables.install(-1, tables.Table())
 
 
+def score_options():
+    options = {"softcap": 50.0, "alibi_slopes": torch.ones(4), "sinks": leaf(4)}
+    attention(attn_mask=torch.ones(512, 512, dtype=torch.bool), **options)
+    cache, lengths = torch.zeros(2, 1, 2048, 64, dtype=BF16), torch.zeros(2, dtype=torch.int32)
+    with torch.no_grad():
+        tk.decode_attention(leaf(2, 4, 64), cache, cache, lengths, **options)
+
+
 def float32_product(rows, depth, width, accumulates=False):
     left, right = torch.zeros(rows, depth), torch.zeros(depth, width)
     bias = None if accumulates else torch.zeros(width)
@@ -129,6 +137,7 @@ CASES = {
 HOPPER_CASES = {
     "attention main head 128": case(attention, dim=128),
     "attention odd": case(attention, F16, 72, 43, attn_mask=torch.ones(43, 43, dtype=torch.bool)),
+    "attention score options": score_options,
     "attention long packed": case(varlen, 300),
     "decode float32": case(decode, F32, 256, beams=False),
     "rows wide softmax": case(softmax, 65_536, F32),

@@ -26,7 +26,8 @@ _FEW_ROWS_BESIDE_16_BIT_HARDWARE = 8
 # With a smaller weight and fewer multiplications, Python costs more than the extension saves.
 SMALLEST, _FEWEST_MULTIPLICATIONS = 2**17, 2**23
 _FEWEST_COLUMNS = 4
-_SHALLOWEST_ON_A_GPU = 256  # below this, splitting the operands costs more than it saves
+# Below either of these, splitting the operands costs more than it saves.
+_SHALLOWEST_ON_A_GPU = _NARROWEST_ON_A_GPU = 256
 
 
 @functools.cache
@@ -76,7 +77,7 @@ def _is_ours(backend: str, left: Tensor, rows: int, depth: int, columns: int) ->
     if thread.pin == "triton":
         return True
     start, stop = _winning_sizes(left.get_device(), torch.float32)
-    is_large = start <= rows * depth * columns < stop
+    is_large = start <= rows * depth * columns < stop and min(rows, columns) >= _NARROWEST_ON_A_GPU
     return is_large and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 

@@ -1,5 +1,6 @@
 """Greedy search, sampling and beam search. A finished sentence leaves the batch."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .. import ops
 from ..errors import ArgumentError
+from .decoding import capture_lock
 
 MOST_BEAMS = 1000  # a step ranks the square of this many candidates
 MOST_LENGTH_PENALTY = 10  # beyond it, powers of the length overflow float32
@@ -61,13 +63,18 @@ def sampler(temperature: float, top_k: int, top_p: float) -> Callable[[Tensor], 
 
     def sample(logits: Tensor) -> Tensor:
         if not top_k and top_p == 1:
-            return ops.softmax(logits.float(), scale=scale).multinomial(1)[:, 0]
+            return _draw(ops.softmax(logits.float(), scale=scale))[:, 0]
         best, tokens = logits.float().topk(min(top_k or logits.size(1), logits.size(1)))
         chances = ops.softmax(best, scale=scale)
         chances[:, 1:] *= chances.cumsum(1)[:, :-1] < top_p
-        return tokens.gather(1, chances.multinomial(1))[:, 0]
+        return tokens.gather(1, _draw(chances))[:, 0]
 
     return sample
+
+
+def _draw(chances: Tensor) -> Tensor:
+    with capture_lock if chances.is_cuda else contextlib.nullcontext():
+        return chances.multinomial(1)
 
 
 def single_path(decoding: Decoding, rules: Rules, choose: Callable[[Tensor], Tensor]) -> Tensor:

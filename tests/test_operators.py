@@ -30,6 +30,19 @@ CALLS = {
         lambda *args: tk.add_layer_norm(*args, dropout_p=0.2, return_sum=True),
         [(5, 8), (5, 8), (8,), (8,)],
     ),
+    "add_rms_norm": (
+        lambda *args: tk.add_rms_norm(*args, 1e-6, dropout_p=0.2, return_sum=True),
+        [(5, 8), (5, 8), (8,)],
+    ),
+    "gated_activation": (lambda x: tk.gated_activation(*x.chunk(2, -1)), [(2, 5, 8)]),
+    "rotary": (
+        lambda query, key: tk.rotary(query, key, *torch.linspace(-1, 1, 60).view(2, 1, 5, 6)),
+        [(2, 2, 5, 8), (2, 1, 5, 8)],
+    ),
+    "rotary with learned tables": (
+        lambda x, cos, sin: tk.rotary(x, x, cos, sin, interleaved=True),
+        [(2, 2, 5, 8), (2, 5, 8), (2, 5, 8)],
+    ),
     "linear": (
         lambda *args: tk.linear(*args, activation="gelu", dropout_p=0.2),
         [(2, 5, 8), (6, 8), (6,)],

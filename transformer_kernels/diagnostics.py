@@ -1,5 +1,6 @@
 """What is installed, and whether every kernel gives the reference's results on this machine."""
 
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -78,6 +79,10 @@ Case = tuple[Sequence[Tensor], Callable[..., Tensor], Callable[..., Sequence[Arr
 Random = Callable[..., Tensor]
 
 
+def _array(tensor: Tensor) -> Array:
+    return tensor.detach().double().cpu().numpy()
+
+
 def _softmax(random: Random, seed: int) -> Case:
     mask = random(33, 200) > -0.5
 
@@ -102,16 +107,53 @@ def _layer_norm(random: Random, seed: int) -> Case:
     return inputs, lambda *args: ops.add_layer_norm(*args, dropout_p=_DROPOUT), exact
 
 
-def _linear(random: Random, seed: int) -> Case:
+def _rms_norm(random: Random, seed: int) -> Case:
+    def exact(upstream: Array, x: Array, residual: Array, weight: Array) -> Sequence[Array]:
+        args = (x + residual, weight)
+        grad, grad_weight, _ = reference.layer_norm_backward(upstream, *args, rms=True)
+        return reference.layer_norm(*args, rms=True), grad, grad, grad_weight
+
+    inputs = [random(70, 768), random(70, 768), random(768)]
+    return inputs, functools.partial(ops.add_rms_norm, eps=1e-5), exact
+
+
+def _gated_activation(random: Random, seed: int) -> Case:
+    def exact(upstream: Array, joint: Array) -> Sequence[Array]:
+        gate, up = np.split(joint, 2, -1)
+        grads = reference.gated_activation_backward(upstream, gate, up)
+        return reference.gated_activation(gate, up), np.concatenate(grads, -1)
+
+    return [random(70, 2 * 688)], lambda joint: ops.gated_activation(*joint.chunk(2, -1)), exact
+
+
+def _rotary(interleaved: bool, width: int) -> Callable[[Random, int], Case]:
+    def case(random: Random, seed: int) -> Case:
+        angles = random(2, 43, width)
+        cos, sin = angles.cos(), angles.sin()
+        options = (_array(cos), _array(sin), interleaved)
+
+        def ours(joint: Tensor) -> Tensor:
+            query, key = joint.split([6, 2], 1)
+            return torch.cat(ops.rotary(query, key, cos, sin, interleaved=interleaved), 1)
+
+        def exact(upstream: Array, joint: Array) -> Sequence[Array]:
+            return reference.rotary(joint, *options), reference.rotary_backward(upstream, *options)
+
+        return [random(2, 43, 8, 64).transpose(1, 2)], ours, exact
+
+    return case
+
+
+def _linear(activation: str, random: Random, seed: int) -> Case:
     factors = reference.dropout_factors(seed, _DROPOUT, (70, 200))
 
     def exact(upstream: Array, *args: Any) -> Sequence[Array]:
-        options: Any = {"activation": "gelu"}
+        options: Any = {"activation": activation}
         out = reference.linear(*args, **options) * factors
         return out, *reference.linear_backward(upstream * factors, *args, **options)
 
     inputs = [random(70, 64), random(200, 64) / 8, random(200)]
-    return inputs, lambda *args: ops.linear(*args, activation="gelu", dropout_p=_DROPOUT), exact
+    return inputs, lambda *args: ops.linear(*args, activation=activation, dropout_p=_DROPOUT), exact
 
 
 def _attention(length: int) -> Callable[[Random, int], Case]:
@@ -185,7 +227,12 @@ def _decode_attention(random: Random, seed: int) -> Case:
 _CASES = {
     "softmax": _softmax,
     "add_layer_norm": _layer_norm,
-    "linear": _linear,
+    "add_rms_norm": _rms_norm,
+    "linear, GELU": functools.partial(_linear, "gelu"),
+    "linear, SiLU": functools.partial(_linear, "silu"),
+    "gated_activation": _gated_activation,
+    "rotary": _rotary(False, 64),
+    "rotary, interleaved and partial": _rotary(True, 32),
     "attention, short": _attention(43),
     "attention, long": _attention(300),
     "attention, soft cap, ALiBi and sinks": _attention_options,
@@ -197,9 +244,6 @@ _CASES = {
 def _roundings(
     make: Callable[[Random, int], Case], device: torch.device, dtype: torch.dtype
 ) -> float:
-    def array(tensor: Tensor) -> Array:
-        return tensor.detach().double().cpu().numpy()
-
     torch.manual_seed(0)
     seed = int(torch.randint(2**63 - 1, (), device=device))
     inputs, ours, exact = make(lambda *shape: torch.randn(shape, dtype=dtype, device=device), seed)
@@ -207,7 +251,7 @@ def _roundings(
     out = ours(*(tensor.requires_grad_() for tensor in inputs))
     upstream = torch.randn_like(out)
     found = [out, *(torch.autograd.grad(out, inputs, upstream) if out.requires_grad else ())]
-    pairs = zip(map(array, found), exact(array(upstream), *map(array, inputs)), strict=True)
+    pairs = zip(map(_array, found), exact(_array(upstream), *map(_array, inputs)), strict=True)
     return np.max([abs(a - b).max() / abs(b).max() for a, b in pairs]) / torch.finfo(dtype).eps
 
 

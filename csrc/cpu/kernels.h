@@ -22,6 +22,13 @@ using ActivationForward = void(int threads, Out out, In input, In bias, In seed,
                                std::string_view activation);
 using ActivationBackward = void(int threads, Out grad_input, Out grad_bias, In grad_out, In saved,
                                 In bias, In seed, double dropout_p, std::string_view activation);
+using GatedActivationForward = void(int threads, Out out, In gate, In up, In seed, double dropout_p,
+                                    std::string_view activation);
+using GatedActivationBackward = void(int threads, Out grad_gate, Out grad_up, Out out, In grad_out,
+                                     In gate, In up, In seed, double dropout_p,
+                                     std::string_view activation);
+using Rotary = void(int threads, Out out_query, Out out_key, In query, In key, In cos, In sin,
+                    bool interleaved, bool transposed);
 using AttentionForward = void(int threads, Out out, Out stats, Out weights, const Attention& call);
 using AttentionBackward = void(int threads, Out grad_query, Out grad_key, Out grad_value,
                                Out grad_mask, Out grad_sinks, In grad_out, In grad_weights, In out,
@@ -34,18 +41,21 @@ using CrossEntropy = void(int threads, Out losses, Out grad_logits, In logits, I
 using Product = void(int threads, Out out, In left, In right, In bias, bool accumulates);
 using SpinArithmetic = void(int threads, Out flops, int64_t rounds, bool bfloat16);
 
-#define TK_CPU_KERNELS(X)                    \
-  X(Product, product)                        \
-  X(SpinArithmetic, spin_arithmetic)         \
-  X(SoftmaxForward, softmax_forward)         \
-  X(SoftmaxBackward, softmax_backward)       \
-  X(LayerNormForward, layer_norm_forward)    \
-  X(LayerNormBackward, layer_norm_backward)  \
-  X(ActivationForward, activation_forward)   \
-  X(ActivationBackward, activation_backward) \
-  X(AttentionForward, attention_forward)     \
-  X(AttentionBackward, attention_backward)   \
-  X(DecodeAttention, decode_attention)       \
+#define TK_CPU_KERNELS(X)                               \
+  X(Product, product)                                   \
+  X(SpinArithmetic, spin_arithmetic)                    \
+  X(SoftmaxForward, softmax_forward)                    \
+  X(SoftmaxBackward, softmax_backward)                  \
+  X(LayerNormForward, layer_norm_forward)               \
+  X(LayerNormBackward, layer_norm_backward)             \
+  X(ActivationForward, activation_forward)              \
+  X(ActivationBackward, activation_backward)            \
+  X(GatedActivationForward, gated_activation_forward)   \
+  X(GatedActivationBackward, gated_activation_backward) \
+  X(Rotary, rotary)                                     \
+  X(AttentionForward, attention_forward)                \
+  X(AttentionBackward, attention_backward)              \
+  X(DecodeAttention, decode_attention)                  \
   X(CrossEntropy, cross_entropy)
 
 struct CpuKernels {

@@ -3,7 +3,10 @@ import torch
 import torch.nn.functional as F
 
 import transformer_kernels as tk
+from transformer_kernels import reference
+from transformer_kernels.ops.layer_norm import rms_norm_to
 
+from ..support.accuracy import array, assert_all_accurate
 from ..support.cases import check_norm
 
 
@@ -46,6 +49,39 @@ def test_the_sum_is_rounded_before_it_is_normalised(backend, dtype, width):
 @pytest.mark.parametrize("p", [0.0, 0.3])
 def test_dropout_and_residual(backend, dtype, shape, p):
     check_norm(*randn(dtype, shape, shape, shape[-1:], shape[-1:]), p=p)
+
+
+@pytest.mark.parametrize("shape", [(4, 9, 43), (130, 256), (2, 17_001)])
+@pytest.mark.parametrize("p", [0.0, 0.3])
+def test_rms_with_dropout_and_residual(backend, dtype, shape, p):
+    check_norm(*randn(dtype, shape, shape, shape[-1:]), p=p, rms=True)
+
+
+def test_add_rms_norm_has_the_defaults_of_rms_norm(backend, dtype):
+    x, residual = (1e-3 * t for t in randn(dtype, (5, 40), (5, 40)))
+    torch.testing.assert_close(tk.add_rms_norm(x, residual), F.rms_norm(x + residual, [40]))
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "offset"),  # of the input, the weight and the result
+    [
+        pytest.param((torch.bfloat16, torch.float32, torch.float32), 0.0, id="Llama"),
+        pytest.param((torch.float32, torch.float16, torch.float16), 0.0, id="T5"),
+        pytest.param((torch.bfloat16, torch.bfloat16, torch.bfloat16), 1.0, id="Gemma"),
+    ],
+)
+def test_hand_written_rms_norms(backend, dtypes, offset):
+    shapes = [(9, 100), (100,), (9, 100)]
+    x, weight, upstream = (torch.randn(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True))
+    args = (array(x), array(weight) + offset)
+    grads = reference.layer_norm_backward(array(upstream), *args, rms=True)
+    assert_all_accurate(
+        lambda x, weight: rms_norm_to(dtypes[2], x, weight, 1e-5, offset),
+        lambda x, weight: F.rms_norm(x.float(), [100], offset + weight.float(), 1e-5).to(dtypes[2]),
+        {"out": reference.layer_norm(*args, rms=True), "grad_x": grads[0], "grad_weight": grads[1]},
+        (x, weight),
+        upstream,
+    )
 
 
 def test_dropout_of_one_leaves_the_residual(backend):

@@ -41,6 +41,20 @@ def test_a_softmax_mask_at_far_offsets(far_apart):
 
 
 @pytest.mark.parametrize("dim", [0, 1, 2])
+def test_rotary_at_far_offsets(far_apart, dim):
+    pair = torch.randn(2, 2, 2, 2, 16, dtype=torch.float16)
+    tables = torch.randn(2, 2, 2, 16, dtype=torch.float16)
+    far = [far_apart(x, dim) for x in pair] + [far_apart(x, dim // 2) for x in tables]
+    torch.testing.assert_close(tk.rotary(*far), tk.rotary(*pair, *tables))
+
+
+def test_a_gate_at_far_offsets(far_apart):
+    gate, up = torch.randn(2, 2, 40, dtype=torch.float16)
+    found = tk.gated_activation(far_apart(gate, 0), far_apart(up, 0))
+    torch.testing.assert_close(found, tk.gated_activation(gate, up))
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
 def test_a_cache_at_far_offsets(far_apart, dim):
     query, lengths = torch.randn(2, 2, 16, dtype=torch.float16), torch.tensor([1, 1])
     caches = list(torch.randn(2, 2, 2, 2, 16, dtype=torch.float16))

@@ -14,6 +14,7 @@ PLAIN = {
     "relu": F.relu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
 }
 
 
@@ -68,7 +69,7 @@ def test_strided_operands(backend):
     check(torch.randn(50, 80)[:, 3:43], torch.randn(33, 80)[:, ::2], None)
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])
 def test_activations_over_their_whole_range(backend, activation):
     x = torch.cat([torch.linspace(-12, 12, 2001), torch.tensor([-1e10, 1e10, math.nan])])[:, None]
     out = tk.linear(x, torch.ones(1, 1), activation=activation)

@@ -72,6 +72,8 @@ def check_norm(x, residual=None, weight=None, bias=None, p=0.0, rms=False, eps=1
     exact |= {} if bias is None else {"grad_bias": grad_bias}
 
     def ours(x, residual, weight, bias):
+        if residual is not None and rms:
+            return tk.add_rms_norm(x, residual, weight, eps, dropout_p=p, return_sum=True)
         if residual is not None:
             return tk.add_layer_norm(x, residual, weight, bias, eps, dropout_p=p, return_sum=True)
         if rms:
@@ -82,8 +84,9 @@ def check_norm(x, residual=None, weight=None, bias=None, p=0.0, rms=False, eps=1
         total = x if residual is None else x * tensor(factors, x.dtype) + residual
         weight, bias = (None if t is None else t.to(dtype) for t in (weight, bias))
         if rms:
-            return F.rms_norm(total, x.shape[-1:], weight, eps)
-        out = F.layer_norm(total, x.shape[-1:], weight, bias, eps)
+            out = F.rms_norm(total, x.shape[-1:], weight, eps)
+        else:
+            out = F.layer_norm(total, x.shape[-1:], weight, bias, eps)
         return out if residual is None else (out, total)
 
     assert_all_accurate(ours, plain, exact, (x, residual, weight, bias), upstream)

@@ -99,6 +99,20 @@ def linear(activation):
     train(tk.linear(leaf(64, 16), leaf(256, 16), leaf(256), activation=activation, dropout_p=0.1))
 
 
+def add_rms_norm(width):
+    train(*tk.add_rms_norm(leaf(64, width), leaf(64, width), leaf(width), return_sum=True))
+
+
+def gated_activation(activation, width, dtype=BF16):
+    train(tk.gated_activation(*leaf(64, 2 * width, dtype=dtype).chunk(2, -1), activation))
+
+
+def rotary(dim, width, dtype=BF16, table_dtype=BF16, interleaved=False):
+    query, key, _ = leaf(2, 50, 12, dim, dtype=dtype).transpose(1, 2).split([6, 3, 3], 1)
+    table = torch.zeros(1, 50, width, dtype=table_dtype)
+    train(*tk.rotary(query, key, table, table, interleaved=interleaved))
+
+
 def cross_entropy():
     target = torch.zeros(8, dtype=torch.int64)
     train(tk.cross_entropy(leaf(8, 10_000), target, torch.ones(10_000), label_smoothing=0.1))
@@ -132,6 +146,8 @@ CASES = {
     "rows main softmax": case(softmax, 512),
     "rows main add_layer_norm": case(add_layer_norm, 1024),
     "rows main gelu": case(linear, "gelu"),
+    "rows main swiglu": case(gated_activation, "silu", 11_008),
+    "rows main rotary": case(rotary, 128, 128),
     "rows main cross_entropy": cross_entropy,
 }
 HOPPER_CASES = {
@@ -145,6 +161,10 @@ HOPPER_CASES = {
     "rows main rms_norm": lambda: train(tk.rms_norm(leaf(64, 128, dtype=F32), 128)),
     "rows main relu": case(linear, "relu"),
     "rows main gelu_tanh": case(linear, "gelu_tanh"),
+    "rows main silu": case(linear, "silu"),
+    "rows main add_rms_norm": case(add_rms_norm, 4096),
+    "rows main geglu": case(gated_activation, "gelu_tanh", 2048, F32),
+    "rows main rotary interleaved": case(rotary, 96, 64, F16, F32, interleaved=True),
     "lengths": varying_lengths,
 }
 

@@ -14,9 +14,12 @@ activation_forward = extension.activation_forward
 attention_backward = extension.attention_backward
 attention_forward = extension.attention_forward
 cross_entropy = extension.cross_entropy
+gated_activation_backward = extension.gated_activation_backward
+gated_activation_forward = extension.gated_activation_forward
 layer_norm_backward = extension.layer_norm_backward
 layer_norm_forward = extension.layer_norm_forward
 product = extension.product
+rotary = extension.rotary
 softmax_backward = extension.softmax_backward
 softmax_forward = extension.softmax_forward
 

@@ -147,7 +147,7 @@ class Kernels(Protocol):
     ) -> None:
         """`dropout(activation(input + bias))` on (rows, width); `out` may be `input`.
 
-        `activation` is "identity", "relu", "gelu" or "gelu_tanh".
+        `activation` is "identity", "relu", "gelu", "gelu_tanh" or "silu".
         """
 
     def activation_backward(
@@ -161,7 +161,57 @@ class Kernels(Protocol):
         dropout_p: float,
         activation: str,
     ) -> None:
-        """`saved` is forward's `input` for the GELUs, its `out` for ReLU, and None for identity."""
+        """`saved` is forward's `out` for ReLU, None for identity, and otherwise its `input`."""
+
+    def gated_activation_forward(
+        self,
+        out: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        seed: Tensor | None,
+        dropout_p: float,
+        activation: str,
+    ) -> None:
+        """`dropout(activation(gate) * up)`.
+
+        All are (rows, width), of one dtype and with any row stride. `out` may be `gate` or `up`.
+        """
+
+    def gated_activation_backward(
+        self,
+        grad_gate: Tensor,
+        grad_up: Tensor,
+        out: Tensor | None,
+        grad_out: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        seed: Tensor | None,
+        dropout_p: float,
+        activation: str,
+    ) -> None:
+        """Laid out as in forward. Each output may be any one of the inputs.
+
+        `out` receives forward's result again, for a caller that did not keep it.
+        """
+
+    def rotary(
+        self,
+        out_query: Tensor,
+        out_key: Tensor,
+        query: Tensor,
+        key: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        interleaved: bool,
+        transposed: bool,
+    ) -> None:
+        """Turns the first `width` dimensions of each head, and copies the rest.
+
+        Query and key are (batch, heads, length, dim), with one dtype and each its own number of
+        heads, which may be 0 for the key. The tables are (batch or 1, length, width), with an even
+        width above 0. All have any strides but the last, and an output may be its own input.
+        With `transposed` this is the backward pass, from the outputs' gradients to the inputs'.
+        """
 
     def attention_forward(
         self, out: Tensor, stats: Tensor | None, weights: Tensor | None, call: Attention

@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "gelu": F.gelu,
     "gelu_tanh": lambda input: F.gelu(input, approximate="tanh"),
+    "silu": F.silu,
 }
 
 
@@ -142,6 +143,23 @@ def linear(
     activation: str,
 ) -> Tensor:
     return dropout(ACTIVATIONS[activation](F.linear(input, weight, bias)), seed, dropout_p)
+
+
+def gated_activation(
+    gate: Tensor, up: Tensor, seed: Tensor | None, dropout_p: float, activation: str
+) -> Tensor:
+    return dropout(ACTIVATIONS[activation](gate) * up, seed, dropout_p)
+
+
+def rotary(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    width = cos.size(-1)
+    x = input[..., :width]
+    if interleaved:
+        turned = torch.stack((-x[..., 1::2], x[..., 0::2]), -1).flatten(-2)
+    else:
+        turned = torch.cat((-x[..., width // 2 :], x[..., : width // 2]), -1)
+    out = (x * cos[:, None] + turned * sin[:, None]).to(input.dtype)
+    return out if width == input.size(-1) else torch.cat((out, input[..., width:]), -1)
 
 
 def _locate(cu_seqlens: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:

@@ -85,31 +85,103 @@ def add_layer_norm(
 
     With `return_sum`, returns `(normalised, sum)`: a pre-norm block's next residual.
     """
-    eps, dropout_p = checks.number("eps", eps), checks.probability("dropout_p", dropout_p)
+    out, total = _add_and_normalize(
+        input, residual, weight, bias, eps, False, dropout_p, return_sum
+    )
+    return (out, total) if return_sum else out
+
+
+@overload
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    dropout_p: float = 0.0,
+    return_sum: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    dropout_p: float = 0.0,
+    return_sum: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    dropout_p: float = 0.0,
+    return_sum: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`rms_norm(dropout(input) + residual)` along the last dimension, in one pass.
+
+    With `return_sum`, returns `(normalised, sum)`: a pre-norm block's next residual.
+    """
+    out, total = _add_and_normalize(input, residual, weight, None, eps, True, dropout_p, return_sum)
+    return (out, total) if return_sum else out
+
+
+def rms_norm_to(
+    dtype: torch.dtype, input: Tensor, weight: Tensor, eps: float, weight_offset: float = 0.0
+) -> Tensor:
+    """RMS norm along the last dimension as hand-written modules have it, whatever autocast says.
+
+    Llama's gives the dtype that `input` and `weight` promote to, and T5's gives that of a 16-bit
+    `weight`. Gemma's gives `input`'s, and scales by `1 + weight`, which it adds in float32.
+    """
+    if weight_offset:
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32)) + weight_offset
+    return _normalize(input, (input.size(-1),), weight, None, eps, True, dtype)
+
+
+def _add_and_normalize(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    rms: bool,
+    dropout_p: float,
+    return_sum: bool,
+) -> tuple[Tensor, Any]:
+    """The output, and the sum, which may be None unless it was asked for."""
+    dropout_p = checks.probability("dropout_p", dropout_p)
     if residual is None:
         raise TypeError("residual must be a tensor, not None")
-    route, dtype, suits_torch = _plan((input, residual, weight, bias), False, dropout_p != 0.0)
+    route, dtype, suits_torch = _plan((input, residual, weight, bias), rms, dropout_p != 0.0, None)
+    eps = _default_eps(dtype) if eps is None and rms else checks.number("eps", eps)  # type: ignore[arg-type]
     if input.is_nested:
         total = F.dropout(input, dropout_p) + residual
-        out = F.layer_norm(total, (total.size(-1),), weight, bias, eps)
-        return (out, total) if return_sum else out
+        return _normalize(total, (total.size(-1),), weight, bias, eps, rms), total
     shape = input.shape
     checks.shape("residual", residual, shape)
     if not shape:
         raise ArgumentError("input must have at least one dimension")
     _check_parameters((shape[-1],), weight, bias)
     backend, seed = route.at(input.numel()), draw_seed(dropout_p, input)
-    if backend == "torch":
-        total = composed.dropout(input, seed, dropout_p) + residual
-        if suits_torch:
-            out = torch.layer_norm(total, (shape[-1],), weight, bias, eps)
-        else:
-            out = composed.layer_norm(total, weight, bias, eps, False, dtype)
-    else:
+    if backend != "torch":
         tensors = (input, residual, weight, bias, seed)
-        options = (dropout_p, eps, False, bool(return_sum), dtype)
-        out, total, _ = _forward(backend, route.training, *tensors, *options)  # type: ignore[assignment]
-    return (out, total) if return_sum else out
+        options = (dropout_p, eps, rms, bool(return_sum), dtype)
+        return _forward(backend, route.training, *tensors, *options)[:2]
+    total = composed.dropout(input, seed, dropout_p) + residual
+    if suits_torch:
+        return torch.layer_norm(total, (shape[-1],), weight, bias, eps), total
+    return composed.layer_norm(total, weight, bias, eps, rms, dtype), total
+
+
+def _default_eps(dtype: torch.dtype) -> float:
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
 
 
 def _normalize(
@@ -119,17 +191,16 @@ def _normalize(
     bias: Tensor | None,
     eps: float | None,
     rms: bool,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    route, dtype, suits_torch = _plan((input, None, weight, bias), rms, False)
-    if eps is None and rms:
-        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
-    eps = checks.number("eps", eps)  # type: ignore[arg-type]
+    route, dtype, suits_torch = _plan((input, None, weight, bias), rms, False, out_dtype)
+    eps = _default_eps(dtype) if eps is None and rms else checks.number("eps", eps)  # type: ignore[arg-type]
     shape: Any = normalized_shape
     if not isinstance(shape, tuple):
         shape = tuple(shape) if isinstance(shape, list) else (shape,)
     if input.is_nested:
         if rms:
-            return F.rms_norm(input, shape, weight, eps)
+            return F.rms_norm(input, shape, weight, eps).to(dtype)
         return F.layer_norm(input, shape, weight, bias, eps)
     sizes, count = input.shape, len(shape)
     if not (sizes and (sizes[-1] == shape[0] if count == 1 else count and sizes[-count:] == shape)):
@@ -160,6 +231,7 @@ def _plan(
     bias: Tensor | None,
     rms: bool,
     has_dropout: bool,
+    out_dtype: torch.dtype | None,
 ) -> tuple[routing.Route, torch.dtype, bool]:
     """The route, the result's dtype, and whether `torch.layer_norm` takes these dtypes."""
     checks.floating("input", input)
@@ -167,7 +239,9 @@ def _plan(
     op = "rms_norm" if rms else "layer_norm"
     rival = None if has_dropout else op if residual is None else f"add_{op}"
     sum_dtype = _sum_dtype(input, residual)
-    dtype = autocast.result_dtype(op, input, sum_dtype)
+    dtype = out_dtype or autocast.result_dtype(op, input, sum_dtype)
+    if rms and (dtype != sum_dtype or (weight is not None and weight.dtype != dtype)):
+        rival = None  # torch would cast the rows, in further passes
     route = routing.route(op, input, residual, weight, bias, rival=rival)
     parameters = [t.dtype for t in (weight, bias) if t is not None]
     # Its CPU kernel also takes float32 parameters with a 16-bit input, as autocast gives them.

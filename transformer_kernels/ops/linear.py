@@ -36,7 +36,7 @@ def linear(
 ) -> Tensor:
     """`dropout(activation(input @ weight.T + bias))`.
 
-    `activation` is None, "relu", "gelu" (the exact one, with erf) or "gelu_tanh".
+    `activation` is None, "relu", "gelu" (the exact one, with erf), "gelu_tanh" or "silu".
     """
     dropout_p = checks.probability("dropout_p", dropout_p)
     route, casts = _plan((input, weight, bias), activation, dropout_p != 0.0)

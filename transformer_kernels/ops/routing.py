@@ -48,8 +48,10 @@ _LARGE_ON_A_GPU: Sizes = (2**22, None)
 # On a GPU, a single fused kernel of torch's keeps every size until ours is measured to win.
 _UNMEASURED: dict[str, tuple[Sizes, Sizes, Sizes]] = {
     "add_layer_norm": (_LARGE, _LARGE_IN_TRAINING, _LARGE_ON_A_GPU),
+    "add_rms_norm": (_ALWAYS, _ALWAYS, _LARGE_ON_A_GPU),
     "attention": (_ALWAYS, _ALWAYS, _NEVER),
     "cross_entropy": (_LARGE, _LARGE_IN_TRAINING, _LARGE_ON_A_GPU),
+    "gated_activation": (_LARGE, _LARGE_IN_TRAINING, _LARGE_ON_A_GPU),
     "inner softmax": (_NEVER, _NEVER, _NEVER),  # torch strides across rows where we transpose
     "layer_norm": (_LARGE, _LARGE_IN_TRAINING, _NEVER),
     "linear": (_NEVER, _NEVER, _NEVER),  # but see `Route.for_product`

@@ -3,11 +3,13 @@
 A `*_backward` takes the upstream gradients and then its forward's arguments.
 """
 
+from .activation import gated_activation, gated_activation_backward
 from .attention import alibi, attention, attention_backward, band, decode_attention
 from .cross_entropy import cross_entropy, cross_entropy_backward
 from .dropout import attention_dropout_factors, dropout_factors
 from .layer_norm import layer_norm, layer_norm_backward
 from .linear import linear, linear_backward
+from .rotary import rotary, rotary_backward
 from .seq2seq import seq2seq_logits, seq2seq_loss
 from .softmax import softmax, softmax_backward
 
@@ -21,10 +23,14 @@ __all__ = [
     "cross_entropy_backward",
     "decode_attention",
     "dropout_factors",
+    "gated_activation",
+    "gated_activation_backward",
     "layer_norm",
     "layer_norm_backward",
     "linear",
     "linear_backward",
+    "rotary",
+    "rotary_backward",
     "seq2seq_logits",
     "seq2seq_loss",
     "softmax",

@@ -231,6 +231,8 @@ def _attention(dim: int, form: str, random: Random, scale: tuple[int, int]) -> _
 _ROW, _VECTOR = (None, _WIDTH), (_WIDTH,)
 _ROW_CALLS: dict[str, tuple[Callable[..., Tensor], list[tuple[int | None, ...]]]] = {
     "add_layer_norm": (ops.add_layer_norm, [_ROW, _ROW, _VECTOR, _VECTOR]),
+    "add_rms_norm": (ops.add_rms_norm, [_ROW, _ROW, _VECTOR]),
+    "gated_activation": (ops.gated_activation, [_ROW, _ROW]),
     "layer_norm": (lambda x, w, b: ops.layer_norm(x, _VECTOR, w, b), [_ROW, _VECTOR, _VECTOR]),
     "rms_norm": (lambda x, w: ops.rms_norm(x, _VECTOR, w, 1e-6), [_ROW, _VECTOR]),
     "linear+activation": (

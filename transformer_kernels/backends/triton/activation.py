@@ -18,10 +18,13 @@ _TANH_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
 
 @triton.jit
 def _gate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """A GELU is x times a gate. Returns the gate and its slope."""
+    """SiLU and the GELUs are x times a gate. Returns the gate and its slope."""
     if ACTIVATION == "gelu":
         gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         slope = tl.exp(-0.5 * x * x) * 0.3989422804014327
+    elif ACTIVATION == "silu":
+        gate = tl.sigmoid(x)
+        slope = gate * (1 - gate)
     else:
         tl.static_assert(ACTIVATION == "gelu_tanh", "unknown activation")
         gate = tl.sigmoid(x * (_TANH_LINEAR + _TANH_CUBIC * x * x))
@@ -30,7 +33,26 @@ def _gate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION != "identity":
+        x *= _gate(x, ACTIVATION)[0]
+    return x
+
+
+@triton.jit
+def activation_gradient(grad: tl.tensor, x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu":
+        grad = tl.where(x <= 0, 0.0, grad)
+    elif ACTIVATION != "identity":
+        gate, slope = _gate(x, ACTIVATION)
+        grad *= gate + x * slope
+    return grad
+
+
+@triton.jit
+def place(WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
     """The program's first tile of rows, and its columns."""
     across: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     columns = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -51,13 +73,10 @@ def activation_forward_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    tile, columns = _place(WIDTH, BLOCK)
+    tile, columns = place(WIDTH, BLOCK)
     rows, shape = tile_rows(tile, ROWS), (num_rows, WIDTH)
     x = load(x_ptr, rows, columns, shape) + parameter(bias_ptr, columns, WIDTH, 0.0)
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)
-    elif ACTIVATION != "identity":
-        x *= _gate(x, ACTIVATION)[0]
+    x = activate(x, ACTIVATION)
     store(
         out_ptr, rows, columns, shape, dropout(x, seed_ptr, (threshold, keep_scale), rows, columns)
     )
@@ -80,7 +99,7 @@ def activation_backward_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program takes every n-th tile of its columns, and sums the bias's gradient."""
-    first_tile, columns = _place(WIDTH, BLOCK)
+    first_tile, columns = place(WIDTH, BLOCK)
     shape, bias = (num_rows, WIDTH), parameter(bias_ptr, columns, WIDTH, 0.0)
     grad_bias = tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in range(
@@ -94,12 +113,11 @@ def activation_backward_kernel(
             rows,
             columns,
         )
-        if ACTIVATION == "relu":
-            grad = tl.where(load(saved_ptr, rows, columns, shape) <= 0, 0.0, grad)
-        elif ACTIVATION != "identity":
-            x = load(saved_ptr, rows, columns, shape) + bias
-            gate, slope = _gate(x, ACTIVATION)
-            grad *= gate + x * slope
+        if ACTIVATION != "identity":
+            x = load(saved_ptr, rows, columns, shape)
+            if ACTIVATION != "relu":  # which saved its output
+                x += bias
+            grad = activation_gradient(grad, x, ACTIVATION)
         store(grad_x_ptr, rows, columns, shape, grad)
         grad_bias += grad
     if partials_ptr is not None:

@@ -27,7 +27,7 @@ SPILLED = {("attention main head 128", "attention_keys"): 32}
 # The lengths from 100 to 200 should take at most 8 binaries of a kernel. This one is above that:
 # it has two block sizes, four alignments of its rows, and Triton's own of the mask's stride.
 BINARIES = {"softmax_forward_kernel": 10}
-# Even tiles of 16 by 16 do not fit sm_86 here: the backward pass of long float32 heads over 128.
+# Even tiles of 16 by 16 do not fit sm_86 here, so `head_size_obstacle` sends these calls to torch.
 TOO_LARGE = "float32 256 512"
 TIGHTEST = {86: "float32 (64|128) 512 masked", 100: "float32 64 512 masked"}
 
@@ -128,8 +128,8 @@ def test_safe_tiles_fit(architecture):
     kernels = compiled(architecture, "--cases=tiles", f"--only={cases}")
     assert kernels
     misfits = [kernel for kernel in kernels if not fits(kernel, architecture)]
-    if misfits and architecture == 86 and all(TOO_LARGE in kernel["case"] for kernel in misfits):
-        pytest.xfail(f"{TOO_LARGE} has no tiles that fit")
+    if architecture == 86:
+        misfits = [kernel for kernel in misfits if TOO_LARGE not in kernel["case"]]
     assert misfits == []
 
 

@@ -1,15 +1,19 @@
 """What only a GPU can show. The kernel and module tests run on it as well."""
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import transformer_kernels as tk
+from transformer_kernels.backends import tables
+from transformer_kernels.seq2seq import Seq2SeqTransformer
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -205,3 +209,37 @@ def test_a_direct_launch_repeats_the_first_one(length):
         runs.append((out, *torch.autograd.grad(out, x, x)))
     assert torch.equal(runs[0][0], runs[1][0])
     torch.testing.assert_close(*runs, rtol=2e-3, atol=1e-4)
+
+
+def test_tiles_that_overflow_shared_memory_lose_stages():
+    x, bias = torch.randn(1, 1, 512, 64, dtype=torch.float16), torch.randn(512, 512)
+    before = tables.table_for(0)
+    tables.install(
+        0, tables.Table({"forward/16-bit/head 64/masked/any keys": [128, 64, 8, 8, None]})
+    )
+    try:
+        with tk.use_backend("triton"):
+            out = tk.scaled_dot_product_attention(x, x, x, bias)
+    finally:
+        tables.install(0, before)
+    expected = ((x.float() @ x.float().mT) / 8 + bias).softmax(-1) @ x.float()
+    torch.testing.assert_close(out, expected.half(), rtol=2e-3, atol=2e-3)
+
+
+def test_two_threads_generate_at_once():
+    model = Seq2SeqTransformer(50, 50, 64, 4, 2, 128).eval()
+    sources = [torch.randint(3, 50, (batch, 9)) for batch in (1, 2, 3, 4)] * 3
+    expected = [model.generate(source, 12, 12) for source in sources]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda source: model.generate(source, 12, 12), sources))
+    assert all(map(torch.equal, found, expected))
+
+
+def test_generating_again_holds_no_more_memory():
+    model, source = Seq2SeqTransformer(50, 50, 64, 4, 2, 128).eval(), torch.randint(3, 50, (2, 9))
+    held = []
+    for _ in range(12):
+        model.generate(source, 12, 12)
+        gc.collect()
+        held.append(torch.cuda.memory_allocated())
+    assert held[-1] <= held[1]

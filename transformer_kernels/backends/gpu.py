@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .interface import Decode
+from .torch_internals import constant_under_compile
 
 
 class Card(NamedTuple):
@@ -15,7 +16,8 @@ class Card(NamedTuple):
     shared_memory: int  # bytes that one block may have
 
 
-_INTERPRETER = Card(86, 4, 101_376)
+_LEAST_SHARED_MEMORY = 99 * 1024
+_INTERPRETER = Card(86, 4, _LEAST_SHARED_MEMORY)
 _BLOCKS_PER_MULTIPROCESSOR = 4  # enough loads in flight to fill the memory bus
 _MOST_SPLITS = 64  # one block merges them all
 _FEWEST_KEYS_IN_A_SPLIT = 256  # below this, merging the splits costs more than they gain
@@ -29,6 +31,12 @@ def card(index: int) -> Card:
     found: Any = torch.cuda.get_device_properties(index)
     architecture = 10 * found.major + found.minor
     return Card(architecture, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+
+@constant_under_compile
+def is_small(index: int) -> bool:
+    """Whether the card has the least shared memory of all, as sm_86 and sm_89 do."""
+    return card(index).shared_memory <= _LEAST_SHARED_MEMORY
 
 
 def blocks_to_fill(tensor: Tensor) -> int:

@@ -133,7 +133,7 @@ def packing_of(batch: Tensor, padding: Padding, batch_first: bool, head_dim: int
         return padding
     if mask.dtype == torch.bool:
         if torch.compiler.is_compiling():  # there, only our kernels gain from packed rows
-            obstacle = head_size_obstacle(head_dim, head_dim)
+            obstacle = head_size_obstacle(head_dim, head_dim, batch)
             return (
                 None
                 if routing.choose("attention", batch, obstacle=obstacle) == "torch"

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..backends import kernels, torch_fused
+from ..backends import gpu, kernels, torch_fused
 from ..backends import torch as composed
 from ..backends.interface import (
     ATTENTION_STATS,
@@ -40,7 +40,10 @@ _TORCHS_HEAD_ALIGNMENT = 8
 _FEW_QUERIES = range(2, 32)  # one query has a kernel of its own
 
 
-def head_size_obstacle(dim: int, value_dim: int) -> str | None:
+def head_size_obstacle(dim: int, value_dim: int, like: Tensor) -> str | None:
+    is_wide = max(dim, value_dim) > MAX_HEAD_SIZE // 2
+    if is_wide and like.is_cuda and like.dtype == torch.float32 and gpu.is_small(like.device.index):
+        return f"this card has too little shared memory for float32 heads over {MAX_HEAD_SIZE // 2}"
     if 0 < dim <= MAX_HEAD_SIZE and 0 < value_dim <= MAX_HEAD_SIZE:
         return None
     return f"the kernels take head sizes from 1 to {MAX_HEAD_SIZE}"
@@ -60,7 +63,7 @@ def run_attention(call: Attention, need_weights: bool) -> tuple[Tensor, Tensor |
     backend = route.at(batch * heads * queries * keys)
     if call.dropout_p and call.seed is None:
         # Torch's GPU kernels fuse their own dropout, for a call that they win or that ours refuse.
-        is_torchs = backend != route.backend or head_size_obstacle(dim, value_dim)
+        is_torchs = backend != route.backend or head_size_obstacle(dim, value_dim, query)
         if query.is_cpu or not is_torchs:
             call = call._replace(seed=draw_seed(call.dropout_p, query))
     if route.training:
@@ -101,7 +104,7 @@ def attention_route(*facts: Any) -> routing.Route:
     if band and dim == value_dim and dim % _TORCHS_HEAD_ALIGNMENT == 0:
         form = _torchs_form(call, band, is_grouped, has_dropout)
         rival = form and attention_rival(dim, form)
-    obstacle = head_size_obstacle(dim, value_dim)
+    obstacle = head_size_obstacle(dim, value_dim, call.query)
     if routing.needs_grad(call.alibi_slopes):
         obstacle = "the kernels give no gradient to the ALiBi slopes"
     return routing.route("attention", *tensors, obstacle=obstacle, rival=rival)

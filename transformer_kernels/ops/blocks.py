@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.interface import MAX_HEAD_SIZE, Attention
+from ..backends.interface import Attention
 from ..backends.torch_internals import dispatch_mode_count, mode_obstacle
 from . import autocast, routing
-from .attention_operator import attention_route
+from .attention_operator import attention_route, head_size_obstacle
 from .block_node import Dtypes, Options, apply_block, block_forward
 from .branches import AttentionBranch, Branch, FeedForwardBranch, Norm, add_and_norm
 from .linear import ACTIVATIONS
@@ -141,7 +141,7 @@ def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
     mask, padding, _, queries, keys, batch_first = branch.visibility
     source = input if branch.memory is None else branch.memory
     dim, rest = divmod(branch.weights[-1].size(1), branch.heads)
-    if rest or dim > MAX_HEAD_SIZE or branch.heads % branch.kv_heads:
+    if rest or head_size_obstacle(dim, dim, input) or branch.heads % branch.kv_heads:
         return False
     if branch.transform is not None or branch.recorded is not None:
         return False

@@ -107,7 +107,7 @@ def _plan(
     for name, tensor in floats.items():
         checks.tensor(name, tensor, query)
         checks.same_dtype(name, tensor, query)
-    obstacle = head_size_obstacle(dim, value_dim)
+    obstacle = head_size_obstacle(dim, value_dim, query)
     if routing.needs_grad(query, *floats.values(), alibi_slopes, sinks):
         obstacle = "the decode kernels have no backward pass"
     prefers = "triton" if query.is_cuda and all(group != n for n in _CUDA_GROUPS) else None

@@ -98,10 +98,17 @@ class Kernel:
         self, key: tuple[Any, ...], programs: int, tensors: Any, rest: tuple[Any, ...]
     ) -> None:
         pointers = tensors if type(tensors) is tuple else (tensors,)
-        with torch.cuda.device_of(tensors[0]):
-            binary = self.function.run(
-                *pointers, *rest, grid=(programs,), warmup=False, **self.options
-            )
+        try:
+            with torch.cuda.device_of(tensors[0]):
+                binary = self.function.run(
+                    *pointers, *rest, grid=(programs,), warmup=False, **self.options
+                )
+        except triton.OutOfResources:
+            # Tiles are measured on a few calls, and one with a wider mask needs more for a stage.
+            if self.options.get("num_stages", 1) == 1:
+                raise
+            self.options["num_stages"] -= 1
+            return self._launch_publicly(key, programs, tensors, rest)
         if _launches_directly and binary is not None:  # the interpreter has no binary
             driver = triton.runtime.driver.active
             names = self.function.arg_names[len(pointers) + len(rest) :]

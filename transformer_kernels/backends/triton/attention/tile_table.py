@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...gpu import card
+from ...gpu import card, is_small
 from ...tables import table_for
 
 SHORT = 128
@@ -40,7 +40,7 @@ _SAFE = {
 _SAFE_SHORT = {(128, 64): (32, 64, 4, 2), (128, 128): (32, 128, 8, 1), (256, 64): (16, 64, 4, 1)}
 # Split float32 operands take more room than these allow for: shared memory on the smallest cards,
 # and tensor memory on those that have it. The exceptions are keyed by kernel and head size.
-_SMALL_CARD, _TENSOR_MEMORY_CARDS = 99 * 1024, range(100, 120)
+_TENSOR_MEMORY_CARDS = range(100, 120)
 _FLOAT32_ON_SMALL_CARDS = {("queries", 64): (32, 32, 4, 1), ("queries", 128): (16, 32, 4, 1)}
 _FLOAT32_IN_TENSOR_MEMORY = {("keys", 64): (32, 32, 4, 1), ("short", 64): None}
 
@@ -63,7 +63,7 @@ def tiles_for(
         safe = _SAFE_SHORT.get((itemsize * dim, length_class))
     else:
         safe = _SAFE.get(kernel, {}).get(itemsize * dim)
-    if itemsize == 4 and card(device).shared_memory <= _SMALL_CARD:
+    if itemsize == 4 and is_small(device):
         safe = _FLOAT32_ON_SMALL_CARDS.get((kernel, dim), safe)
     elif itemsize == 4 and card(device).architecture in _TENSOR_MEMORY_CARDS:
         safe = _FLOAT32_IN_TENSOR_MEMORY.get((kernel, dim), safe)

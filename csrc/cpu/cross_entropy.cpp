@@ -8,9 +8,24 @@
 #include "vector_math.h"
 
 namespace tk::TK_ISA {
+namespace {
+
+// cap * tanh(x / cap). Near zero the form with exp cancels, so the Taylor series serves there.
+TK_INLINE Vec capped_logits(Vec x, float cap) {
+  const Vec u = x * (1 / cap), square = u * u;
+  Vec p = square * (-1382.0f / 155925) + 62.0f / 2835;
+  p = p * square - 17.0f / 315;
+  p = p * square + 2.0f / 15;
+  p = p * square - 1.0f / 3;
+  const Vec decay = exp(-2.0f * (u < 0.0f ? -u : u));
+  const Vec far = cap * (1.0f - decay) / (1.0f + decay);
+  return square < 0.125f ? x + x * square * p : (u < 0.0f ? -far : far);
+}
+
+}  // namespace
 
 void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In target, In class_weight,
-                   In grad_losses, float label_smoothing, int64_t ignore_index) {
+                   In grad_losses, float label_smoothing, int64_t ignore_index, float softcap) {
   require_dtype(DType::kInt64, target);
   require_dtype(DType::kFloat32, losses, grad_losses);
   const int64_t classes = logits.size(-1), rows = logits.rows();
@@ -21,8 +36,8 @@ void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In targe
                               return weight.at(i, part);
                             });
   share_tasks(threads_for(threads, rows, rows * classes), rows, [&] {
-    return [=, inputs = Rows(logits), grads = Rows(grad_logits),
-            buffer = Buffer(classes)](int64_t row) mutable {
+    return [=, inputs = Rows(logits), grads = Rows(grad_logits), buffer = Buffer(classes),
+            capped_buffer = Buffer(softcap > 0 ? classes : 0)](int64_t row) mutable {
       const int64_t label = target.as<int64_t>()[row];
       float *dx = grads.begin_write(row), *powers = buffer;
       if (label == ignore_index) {
@@ -35,6 +50,13 @@ void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In targe
                                 std::to_string(classes) + " classes");
       }
       const float* x = inputs.read(row);
+      if (softcap > 0) {
+        float* capped = capped_buffer;
+        for_each_vec(classes, [&](int64_t i, auto part) TK_LAMBDA {
+          store(capped + i, capped_logits(load(x + i, part), softcap), part);
+        });
+        x = capped;
+      }
       const float row_max =
           reduce_max(classes, [&](int64_t i, auto part) TK_LAMBDA { return load(x + i, part); });
       const Prefetch next = inputs.after(row);
@@ -61,6 +83,12 @@ void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In targe
         store(dx + i, load(powers + i) * per_power - weight.at(i, part) * per_weight, part);
       });
       dx[label] -= upstream * target_mass;
+      if (softcap > 0) {
+        for_each_vec(classes, [&](int64_t i, auto part) TK_LAMBDA {
+          const Vec ratio = load(x + i, part) * (1 / softcap);
+          store(dx + i, load(dx + i, part) * (1.0f - ratio * ratio), part);
+        });
+      }
       grads.end_write(row);
     };
   });

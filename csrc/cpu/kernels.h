@@ -36,7 +36,7 @@ using AttentionBackward = void(int threads, Out grad_query, Out grad_key, Out gr
 using DecodeAttention = void(int threads, Out out, const Decode& call);
 using CrossEntropy = void(int threads, Out losses, Out grad_logits, In logits, In target,
                           In class_weight, In grad_losses, float label_smoothing,
-                          int64_t ignore_index);
+                          int64_t ignore_index, float softcap);
 
 using Product = void(int threads, Out out, In left, In right, In bias, bool accumulates);
 using SpinArithmetic = void(int threads, Out flops, int64_t rounds, bool bfloat16);

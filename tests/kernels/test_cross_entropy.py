@@ -27,8 +27,8 @@ def problem(dtype, rows, classes, weighted, reduction, smoothing):
     weights = array(weight) if weighted else np.ones(classes)
     share = 1 / weights[array(target[target != 1])].sum() if reduction == "mean" else 1.0
 
-    def exact(logits):
-        args = (logits, array(target), weights, smoothing, 1)
+    def exact(logits, softcap=None):
+        args = (logits, array(target), weights, smoothing, 1, softcap)
         losses = reference.cross_entropy(*args) * share
         grad = reference.cross_entropy_backward(np.ones(rows) * array(upstream) * share, *args)
         return losses if reduction == "none" else losses.sum(), grad
@@ -67,6 +67,30 @@ def test_linear_cross_entropy(backend, dtype, reduction, rows, weighted):
         inputs,
         upstream,
     )
+
+
+@pytest.mark.parametrize(
+    ("rows", "classes", "softcap", "reduction", "smoothing"),
+    [(20, 61, 0.5, "none", 0.1), (530, 61, 3, "mean", 0.0), (9, 4099, 30.0, "sum", 0.1)],
+)
+def test_soft_cap(backend, dtype, rows, classes, softcap, reduction, smoothing):
+    target, options, upstream, exact = problem(dtype, rows, classes, False, reduction, smoothing)
+    inputs = [torch.randn(shape, dtype=dtype) / 2 for shape in ((rows, 24), (classes, 24))]
+    loss, grad = exact(reference.linear(*map(array, inputs)), softcap)
+    grads = reference.linear_backward(grad, *map(array, inputs))
+    assert_all_accurate(
+        lambda x, w: tk.linear_cross_entropy(x, w, target, softcap=softcap, **options),
+        lambda x, w: F.cross_entropy((x @ w.t() / softcap).tanh() * softcap, target, **options),
+        {"loss": loss, "grad_input": grads[0], "grad_weight": grads[1]},
+        inputs,
+        upstream,
+    )
+
+
+@pytest.mark.parametrize("softcap", [0, -1.0, math.inf, math.nan, "30"])
+def test_a_soft_cap_is_a_positive_number(softcap):
+    with pytest.raises(ValueError, match="softcap must be a positive number"):
+        tk.linear_cross_entropy(torch.eye(2), torch.eye(2), torch.arange(2), softcap=softcap)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +176,7 @@ def test_float16_sums_over_rows_do_not_overflow(backend, monkeypatch, second_hal
 def test_bfloat16_and_float32_take_three_products(backend, dtype, monkeypatch):
     """Float16 takes a fourth: its gradients must wait for the loss scale."""
     calls = []
-    for name in ("product", "add_product"):
+    for name in ("product", "wide_product", "add_product"):
         monkeypatch.setattr(products, name, counted(getattr(products, name), calls))
     x, weight = (torch.randn(6, 8, dtype=dtype, requires_grad=True) for _ in range(2))
     tk.linear_cross_entropy(x, weight, torch.arange(6)).backward()

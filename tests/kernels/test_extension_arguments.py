@@ -34,7 +34,7 @@ def decode(cache, out_dtype=torch.float32):
 
 
 def cross_entropy(logits, target):
-    cpp.cross_entropy(zeros(8), None, logits, target, None, None, 0.0, -100)
+    cpp.cross_entropy(zeros(8), None, logits, target, None, None, 0.0, -100, 0.0)
 
 
 KERNELS = {

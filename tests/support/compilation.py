@@ -116,6 +116,7 @@ def rotary(dim, width, dtype=BF16, table_dtype=BF16, interleaved=False):
 def cross_entropy():
     target = torch.zeros(8, dtype=torch.int64)
     train(tk.cross_entropy(leaf(8, 10_000), target, torch.ones(10_000), label_smoothing=0.1))
+    train(tk.linear_cross_entropy(leaf(8, 16), leaf(10_000, 16), target, softcap=30.0))
 
 
 def decode(dtype, dim, beams):

@@ -258,10 +258,12 @@ class Kernels(Protocol):
         grad_losses: Tensor | None,
         label_smoothing: float,
         ignore_index: int,
+        softcap: float,
     ) -> None:
         """The loss of each row of `logits`, (rows, classes), and on request its gradient.
 
         `losses` and `grad_losses` are float32 (rows,), and `class_weight` is float32.
         `grad_logits` comes with `grad_losses` and may be `logits`. `target` is int64; the kernel
         checks its values. An ignored row has zero loss and gradient, whatever it holds.
+        Unless `softcap` is 0, a logit counts as `softcap * tanh(logit / softcap)`.
         """

@@ -141,5 +141,7 @@ def wide_product(backend: str, out: Tensor, left: Tensor, right: Tensor) -> None
         product(backend, left, right, None, out)
     elif out.is_cuda:
         torch.mm(left, right, out_dtype=out.dtype, out=out)
+    elif left.dtype == torch.float16:  # the result may be past its range
+        torch.mm(left.float(), right.float(), out=out)
     else:
         out.copy_(product(backend, left, right))

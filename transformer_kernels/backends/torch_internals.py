@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -19,6 +19,7 @@ autocast_disabled = torch._C._DisableAutocast
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 copy_each = torch._foreach_copy_
 current_function_mode = torch.overrides._get_current_function_mode
+dispatch_disabled = torch._C._DisableTorchDispatch
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 fused_encoder_layer: Callable[..., Tensor] = torch._transformer_encoder_layer_fwd
 function_mode_count = torch._C._len_torch_function_stack
@@ -27,8 +28,11 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_zero_tensor = Tensor._is_zerotensor
 legacy_reduction = torch.nn._reduction.legacy_get_string
+map_only = _pytree.tree_map_only
 pop_function_mode = torch._C._pop_torch_function_stack
 push_function_mode = torch._C._push_on_torch_function_stack
+subclass_functions_disabled = torch._C.DisableTorchFunctionSubclass
+wrapper_subclass = Tensor._make_wrapper_subclass
 
 REPLICATE = "_replicate_for_data_parallel"
 
@@ -113,6 +117,26 @@ def is_in_subgraph() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
+@constant_under_compile
+def may_break_graph() -> bool:
+    """While compiling: whether Dynamo would run a part eagerly, and not raise an error."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator, tls
+    from torch._dynamo.utils import _get_error_on_graph_break
+
+    if is_exporting() or getattr(tls, "current_tx", None) is None or is_in_subgraph():
+        return False
+    return not (InstructionTranslator.current_tx().one_graph or _get_error_on_graph_break())
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
 
 
 def without_hooks(modules: Sequence[Any]) -> list[Any]:

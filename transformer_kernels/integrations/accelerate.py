@@ -32,6 +32,10 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     if _has_transformers():
         from . import huggingface  # noqa: F401 (it adds to REPLACEMENTS)
     outcomes = Counter(filter(None, map(_accelerate_module, model.modules())))
+    if "transformers.modeling_utils" in sys.modules:
+        from . import fused_loss
+
+        outcomes.update(filter(None, map(fused_loss.install, model.modules())))
     lines = [f"{verb} {count} x {what}" for (verb, what), count in outcomes.items()]
     lines.sort(key=lambda line: line.startswith("left"))
     stacks = _stacks(model)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from ..backends import kernels
 from ..backends import torch as composed
@@ -34,6 +35,11 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """As `torch.nn.functional.cross_entropy`. Class probabilities as `target` run on torch."""
+    if type(input) not in routing.PLAIN_TYPES and has_torch_function_unary(input):
+        # A subclass, such as lazy logits, may have its own way with this very call.
+        return F.cross_entropy(
+            input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
+        )
     route, dtype = _plan((input, target, weight))
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
@@ -150,7 +156,9 @@ def cross_entropy_forward(
     losses = layout.empty(target, torch.float32)
     if has_data(losses):
         inputs = (logits.contiguous(), target.contiguous(), weight)
-        kernels(backend).cross_entropy(losses, None, *inputs, None, label_smoothing, ignore_index)
+        kernels(backend).cross_entropy(
+            losses, None, *inputs, None, label_smoothing, ignore_index, 0.0
+        )
     return losses
 
 
@@ -167,7 +175,7 @@ def cross_entropy_backward(
     if has_data(grad_logits):
         inputs = (logits.contiguous(), target.contiguous(), weight, grad_losses.contiguous())
         kernels(backend).cross_entropy(
-            layout.empty(grad_losses), grad_logits, *inputs, label_smoothing, ignore_index
+            layout.empty(grad_losses), grad_logits, *inputs, label_smoothing, ignore_index, 0.0
         )
     return grad_logits
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import kernels, products
+from ..backends import kernels, products, thread
 from ..backends import torch as composed
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
@@ -31,10 +31,14 @@ from .registration import (
 )
 from .signature import once_per_signature
 
-# Each chunk reads the weight twice and rewrites its gradient, which fewer rows do not repay.
-_FEWEST_ROWS = 256
 _CHUNKS = 4
-_MOST_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # a CPU's chunk should stay in its last-level cache
+_MOST_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # a CPU's chunk should stay in its last-level cache
+# Each chunk reads the weight twice and rewrites its gradient, which too few rows do not repay: on
+# an H100 that traffic takes as long as the products of 400 rows. Within these bounds a chunk has at
+# least `in_features` rows, which makes its logits as large as the weight.
+_FEWEST_ROWS = {"cpu": (256, 256), "cuda": (512, 2048)}
+# Finding the ignored rows makes the host wait for a GPU, which fewer multiplications do not repay.
+_WORTH_A_SYNC = 2**35
 
 
 def linear_cross_entropy(
@@ -47,22 +51,45 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    softcap: float | None = None,
     options: object = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)` without all the logits.
 
     `input` is (..., in_features) and `target` holds a class for each of its rows. Class
     probabilities, and a `linear_weight` of more than two dimensions, work but form the logits.
-    Torch's `options` tune its own chunks, and have no effect here.
+    With `softcap`, the logits are `softcap * tanh(logits / softcap)`. Torch's `options` tune its
+    own chunks, and have no effect here.
     """
-    route, dtype = _plan((input, linear_weight, linear_bias, target, weight))
+    terms = (weight, reduction, ignore_index, label_smoothing, softcap)
+    return projected_loss(input, linear_weight, linear_bias, target, *terms)
+
+
+def projected_loss(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int | None,
+    label_smoothing: float,
+    softcap: float | None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`linear_cross_entropy`. With class indices, the float32 loss is rounded only to `dtype`."""
+    route, usual_dtype = _plan((input, linear_weight, linear_bias, target, weight))
+    dtype = dtype or usual_dtype
+    if softcap is not None and not (isinstance(softcap, (int, float)) and 0 < softcap < math.inf):
+        raise ArgumentError(f"softcap must be a positive number, not {softcap!r}")
+    softcap = float(softcap or 0)
     if target.is_floating_point() and ignore_index is not None:
         raise ArgumentError("ignore_index cannot be given when target holds probabilities")
     ignore_index = -100 if ignore_index is None else ignore_index
     if target.is_floating_point() or linear_weight.dim() > 2:
         flat_bias = None if linear_bias is None else linear_bias.flatten()
         logits = linear(input, linear_weight.flatten(0, -2), flat_bias)
-        logits = logits.unflatten(-1, linear_weight.shape[:-1])
+        logits = _capped(logits, softcap).unflatten(-1, linear_weight.shape[:-1])
         return cross_entropy(
             logits, target, weight, None, ignore_index, None, reduction, label_smoothing
         )
@@ -74,18 +101,18 @@ def linear_cross_entropy(
     backend = route.backend if classes else without_classes("linear_cross_entropy", input)
     rows, target = input.reshape(math.prod(shape), input.size(-1)), checked_target(target, shape)
     summed = reduction != "none"
-    if summed and backend == "cpp" and not torch.compiler.is_compiling():
-        counted = (target != ignore_index).nonzero()[:, 0]  # on a GPU this would sync
+    if summed and backend != "torch" and _may_drop_rows(rows, classes):
+        counted = (target != ignore_index).nonzero()[:, 0]
         if counted.size(0) < target.size(0):
             rows, target = rows.index_select(0, counted), target[counted]
     if backend == "torch":
-        loss = _composed(rows, matrix, bias, target, *terms, summed)
+        loss = _composed(rows, matrix, bias, target, *terms, softcap, summed)
     else:
         # Float16 gradients underflow if they are rounded before a loss scale reaches them.
         is_early = summed and rows.dtype != torch.float16
         wants = [is_early and routing.needs_grad(tensor) for tensor in (rows, matrix, bias)]
         operands = (rows, matrix, bias, target)
-        loss = _forward(backend, route.training, *operands, *terms, summed, *wants)[0]
+        loss = _forward(backend, route.training, *operands, *terms, softcap, summed, *wants)[0]
     if reduction == "mean":
         loss = mean_loss(loss, target, terms[0], ignore_index)
     return loss.to(dtype) if summed else loss.to(dtype).view(shape)
@@ -106,6 +133,26 @@ def _plan(
     return route, autocast.result_dtype("nll_loss", input, dtype)
 
 
+def _may_drop_rows(rows: Tensor, classes: int) -> bool:
+    if not composed.is_eager(rows):
+        return False
+    return rows.is_cpu or (rows.numel() * classes >= _WORTH_A_SYNC and not thread.is_capturing)
+
+
+def _capped(logits: Tensor, softcap: float) -> Tensor:
+    return torch.tanh(logits / softcap) * softcap if softcap else logits
+
+
+def _chunk_rows(input: Tensor, classes: int, wants_matrix: bool) -> int:
+    (rows, width), (low, high) = input.shape, _FEWEST_ROWS[input.device.type]
+    step = min(rows // _CHUNKS, _MOST_LOGITS[input.device.type] // classes)
+    step = max(step, low, min(width, high))
+    # A lone chunk needs no float32 sum, which is as large as 2 * width rows of 16-bit logits.
+    if wants_matrix and input.dtype != torch.float32 and rows <= step + 2 * width:
+        return rows
+    return math.ceil(rows / math.ceil(rows / step))
+
+
 def _composed(
     input: Tensor,
     matrix: Tensor,
@@ -114,9 +161,10 @@ def _composed(
     weight: Tensor | None,
     label_smoothing: float,
     ignore_index: int,
+    softcap: float,
     summed: bool,
 ) -> Tensor:
-    logits = F.linear(input, matrix, bias)
+    logits = _capped(F.linear(input, matrix, bias), softcap)
     losses = composed.cross_entropy(logits, target, weight, label_smoothing, ignore_index)
     return losses.sum() if summed else losses
 
@@ -131,20 +179,22 @@ def linear_cross_entropy_rows(
     weight: Tensor | None,
     label_smoothing: float,
     ignore_index: int,
+    softcap: float,
     wants_input: bool,
     wants_matrix: bool,
     wants_bias: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    """Each row's loss and, given `grad_losses`, its gradients; the parameters' in float32."""
+    """Each row's loss and, given `grad_losses`, its gradients; the bias's in float32."""
     rows, classes = input.size(0), matrix.size(0)
     losses = layout.empty(target, torch.float32)
     grad_input = layout.empty(input) if wants_input else None
-    grad_matrix = losses.new_zeros(matrix.shape) if wants_matrix else None
     grad_bias = losses.new_zeros(classes) if wants_bias else None
     if not has_data(losses):
-        return losses, grad_input, grad_matrix, grad_bias
-    step = max(_FEWEST_ROWS, min(rows // _CHUNKS, _MOST_LOGITS[input.device.type] // classes))
-    step = math.ceil(rows / math.ceil(rows / step))
+        zeros = input.new_zeros(matrix.shape) if wants_matrix else None
+        return losses, grad_input, zeros, grad_bias
+    step = _chunk_rows(input, classes, wants_matrix)
+    sum_dtype = input.dtype if step == rows else torch.float32
+    grad_matrix = input.new_empty(matrix.shape, dtype=sum_dtype) if wants_matrix else None
     target, grad_losses = target.contiguous(), layout.contiguous(grad_losses)
     scratch = input.new_empty((step, classes))
     for start in range(0, rows, step):
@@ -153,14 +203,18 @@ def linear_cross_entropy_rows(
         grad_logits, upstream = (
             (None, None) if grad_losses is None else (logits, grad_losses[chunk])
         )
-        inputs = (logits, target[chunk], weight, upstream, label_smoothing, ignore_index)
+        inputs = (logits, target[chunk], weight, upstream, label_smoothing, ignore_index, softcap)
         kernels(backend).cross_entropy(losses[chunk], grad_logits, *inputs)
         if grad_input is not None:
             products.product(backend, logits, matrix, out=grad_input[chunk])
         if grad_matrix is not None:
-            products.add_product(backend, grad_matrix, logits.t(), input[chunk])
+            write = products.add_product if start else products.wide_product
+            write(backend, grad_matrix, logits.t(), input[chunk])
         if grad_bias is not None:
             grad_bias += logits.sum(0, dtype=torch.float32)
+    del scratch, logits, grad_logits, inputs  # before the cast takes its own memory
+    if grad_matrix is not None:
+        grad_matrix = grad_matrix.to(input.dtype)
     return losses, grad_input, grad_matrix, grad_bias
 
 
@@ -174,6 +228,7 @@ def linear_cross_entropy_forward(
     weight: Tensor | None,
     label_smoothing: float,
     ignore_index: int,
+    softcap: float,
     summed: bool,
     wants_input: bool,
     wants_matrix: bool,
@@ -182,23 +237,23 @@ def linear_cross_entropy_forward(
     """A sum's gradients are known up to one factor, so they are taken while the logits exist."""
     wants = (wants_input, wants_matrix, wants_bias)
     ones = torch.ones_like(target, dtype=torch.float32) if any(wants) else None
+    terms = (target, weight, label_smoothing, ignore_index, softcap)
     losses, grad_input, grad_matrix, grad_bias = linear_cross_entropy_rows(
-        backend, ones, input, matrix, bias, target, weight, label_smoothing, ignore_index, *wants
+        backend, ones, input, matrix, bias, *terms, *wants
     )
     return losses.sum() if summed else losses, grad_input, grad_matrix, grad_bias
 
 
 def _save(ctx: Any, args: Any, outputs: tuple[Tensor | None, ...]) -> None:
     _, *grads = outputs
-    ctx.options, ctx.summed = (args.label_smoothing, args.ignore_index), args.summed
+    ctx.options, ctx.summed = (args.label_smoothing, args.ignore_index, args.softcap), args.summed
     ctx.mark_non_differentiable(*(grad for grad in grads if grad is not None))
     ctx.save_for_backward(args.input, args.matrix, args.bias, args.target, args.weight, *grads)
 
 
 def _gradients(ctx: Any, wanted: Any, grad_loss: Tensor, *_: None) -> Gradients:
     input, matrix, bias, target, weight, *grads = ctx.saved_tensors
-    label_smoothing, ignore_index = ctx.options
-    terms = (target, weight, label_smoothing, ignore_index)
+    terms = (target, weight, *ctx.options)
     if backward_needs_torch(grad_loss):
         return torch_gradients(
             lambda input, matrix, bias: (_composed(input, matrix, bias, *terms, ctx.summed),),

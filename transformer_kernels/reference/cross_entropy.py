@@ -12,15 +12,25 @@ def _target_mass(
     return mass * weight * (target != ignore_index)[:, None]
 
 
+def _capped(logits: Array, softcap: float | None) -> tuple[Array, Array | float]:
+    """The logits under the soft cap, and its slope."""
+    if softcap is None:
+        return logits, 1.0
+    ratio = np.tanh(logits / softcap)
+    return softcap * ratio, 1 - ratio**2
+
+
 def cross_entropy(
     logits: Array,
     target: Array,
     weight: Array | float = 1.0,
     label_smoothing: float = 0.0,
     ignore_index: int = -100,
+    softcap: float | None = None,
 ) -> Array:
     """The loss of each row of (rows, classes)."""
     mass = _target_mass(target, logits.shape[1], weight, label_smoothing, ignore_index)
+    logits, _ = _capped(logits, softcap)
     shifted = logits - logits.max(-1, keepdims=True)
     surprise = np.log(np.exp(shifted).sum(-1, keepdims=True)) - shifted
     return (mass * np.where(mass == 0, 0, surprise)).sum(-1)
@@ -33,6 +43,8 @@ def cross_entropy_backward(
     weight: Array | float = 1.0,
     label_smoothing: float = 0.0,
     ignore_index: int = -100,
+    softcap: float | None = None,
 ) -> Array:
     mass = _target_mass(target, logits.shape[1], weight, label_smoothing, ignore_index)
-    return (softmax(logits) * mass.sum(-1, keepdims=True) - mass) * grad_losses[:, None]
+    logits, slope = _capped(logits, softcap)
+    return (softmax(logits) * mass.sum(-1, keepdims=True) - mass) * slope * grad_losses[:, None]

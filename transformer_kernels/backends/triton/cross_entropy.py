@@ -6,11 +6,27 @@ mass w[c] * ((1 - s) * (c == t) + s / classes).
 
 import functools
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from .launch import Kernel, Pointer, ceil_div, kernel
 from .rows import load, online_softmax, parameter, row_tiling, store, sum_of_rows, tile_rows
+
+
+@triton.jit
+def _capped(logits: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """Near zero the form of tanh with exp cancels, so its Taylor series serves there."""
+    if SOFTCAP:
+        u = logits * (1 / SOFTCAP)
+        square = u * u
+        series = (square * (-1382 / 155925) + 62 / 2835) * square - 17 / 315
+        series = (series * square + 2 / 15) * square - 1 / 3
+        decay = tl.exp(-2 * tl.abs(u))
+        far = SOFTCAP * (1 - decay) / (1 + decay)
+        near = logits + logits * square * series
+        logits = tl.where(square < 0.125, near, tl.where(u < 0, -far, far))
+    return logits
 
 
 @kernel
@@ -26,6 +42,7 @@ def cross_entropy_kernel(
     num_rows: tl.int64,
     CLASSES: tl.constexpr,
     SMOOTHS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     FITS: tl.constexpr,
@@ -38,7 +55,7 @@ def cross_entropy_kernel(
     tl.device_assert(in_range | ~counted, "target is out of bounds")
     target = tl.where(in_range, target, 0)
     # Read before the gradient may overwrite it.
-    chosen = load(logits_ptr, rows, target, shape)
+    chosen = _capped(load(logits_ptr, rows, target, shape), SOFTCAP)
 
     row_max, row_sum = (
         tl.full((ROWS, 1), -float("inf"), tl.float32),
@@ -48,7 +65,11 @@ def cross_entropy_kernel(
     offsets, weights = tl.zeros((ROWS, 1), tl.float32), tl.zeros((1, 1), tl.float32)
     for start in range(0, CLASSES, BLOCK):
         at = start + columns
-        logits = load(logits_ptr, rows, at, shape, -float("inf"))
+        if SOFTCAP:
+            logits = _capped(load(logits_ptr, rows, at, shape), SOFTCAP)
+            logits = tl.where(at < CLASSES, logits, -float("inf"))
+        else:
+            logits = load(logits_ptr, rows, at, shape, -float("inf"))
         row_max, row_sum = online_softmax(row_max, row_sum, logits)
         if SMOOTHS:
             weight = tl.where(at < CLASSES, parameter(weight_ptr, at, CLASSES, 1.0), 0.0)
@@ -65,17 +86,27 @@ def cross_entropy_kernel(
         upstream = tl.load(grad_losses_ptr + rows, rows < num_rows, 0.0)
         for start in range(0, CLASSES, BLOCK):
             at = start + columns
-            grad = tl.exp(load(logits_ptr, rows, at, shape) - row_max) * (mass / row_sum)
+            logits = _capped(load(logits_ptr, rows, at, shape), SOFTCAP)
+            grad = tl.exp(logits - row_max) * (mass / row_sum)
             grad -= tl.where(at == target, target_mass, 0.0)
             if SMOOTHS:
                 grad -= spread * parameter(weight_ptr, at, CLASSES, 1.0)
+            if SOFTCAP:
+                grad *= 1 - logits * logits * (1 / (SOFTCAP * SOFTCAP))
             store(grad_logits_ptr, rows, at, shape, tl.where(counted, grad * upstream, 0.0))
 
 
 @functools.cache
-def _prepared(classes: int, smooths: bool) -> Kernel:
+def _prepared(classes: int, smooths: bool, softcap: float) -> Kernel:
     tiling = row_tiling(classes, widest=4096)
-    return Kernel(cross_entropy_kernel, asserts=True, CLASSES=classes, SMOOTHS=smooths, **tiling)
+    return Kernel(
+        cross_entropy_kernel,
+        asserts=True,
+        CLASSES=classes,
+        SMOOTHS=smooths,
+        SOFTCAP=softcap,
+        **tiling,
+    )
 
 
 def cross_entropy(
@@ -87,9 +118,10 @@ def cross_entropy(
     grad_losses: Tensor | None,
     label_smoothing: float,
     ignore_index: int,
+    softcap: float,
 ) -> None:
     rows, classes = logits.shape
-    prepared = _prepared(classes, label_smoothing > 0)
+    prepared = _prepared(classes, label_smoothing > 0, softcap)
     tensors = (losses, grad_logits, logits, target, class_weight, grad_losses)
     programs = ceil_div(rows, prepared.constants["ROWS"])
     prepared.launch(programs, tensors, None, label_smoothing, ignore_index, rows)

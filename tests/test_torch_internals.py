@@ -168,3 +168,38 @@ def test_a_modules_parts():
     found = internals.parameters_of(linear, norm)
     assert found == [(linear.weight, linear.bias), (norm.weight, None)]
     assert internals.replicate(linear).in_features == 2
+
+
+def test_call_after_backward():
+    order = []
+    seen_in_backward(
+        lambda: (internals.call_after_backward(lambda: order.append(2)), order.append(1))
+    )
+    assert order == [1, 2]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_may_break_graph(fullgraph):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda x: x + internals.may_break_graph(), backend="eager", fullgraph=fullgraph
+    )
+    assert compiled(torch.zeros(())) == (not fullgraph)
+
+
+def test_a_wrapper_subclass():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return "function"
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return internals.map_only(Wrapper, lambda _: torch.ones(1), args)[0]
+
+    wrapper = internals.wrapper_subclass(Wrapper, (2, 3))
+    assert wrapper.sum() == "function"
+    with internals.subclass_functions_disabled():
+        assert wrapper.sum() == 1
+        with internals.dispatch_disabled():
+            assert wrapper.t_().shape == (3, 2)

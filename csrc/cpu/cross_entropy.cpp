@@ -8,21 +8,6 @@
 #include "vector_math.h"
 
 namespace tk::TK_ISA {
-namespace {
-
-// cap * tanh(x / cap). Near zero the form with exp cancels, so the Taylor series serves there.
-TK_INLINE Vec capped_logits(Vec x, float cap) {
-  const Vec u = x * (1 / cap), square = u * u;
-  Vec p = square * (-1382.0f / 155925) + 62.0f / 2835;
-  p = p * square - 17.0f / 315;
-  p = p * square + 2.0f / 15;
-  p = p * square - 1.0f / 3;
-  const Vec decay = exp(-2.0f * (u < 0.0f ? -u : u));
-  const Vec far = cap * (1.0f - decay) / (1.0f + decay);
-  return square < 0.125f ? x + x * square * p : (u < 0.0f ? -far : far);
-}
-
-}  // namespace
 
 void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In target, In class_weight,
                    In grad_losses, float label_smoothing, int64_t ignore_index, float softcap) {
@@ -53,7 +38,7 @@ void cross_entropy(int threads, Out losses, Out grad_logits, In logits, In targe
       if (softcap > 0) {
         float* capped = capped_buffer;
         for_each_vec(classes, [&](int64_t i, auto part) TK_LAMBDA {
-          store(capped + i, capped_logits(load(x + i, part), softcap), part);
+          store(capped + i, softcap * tanh(load(x + i, part) * (1 / softcap)), part);
         });
         x = capped;
       }

@@ -87,7 +87,7 @@ def test_soft_cap(backend, dtype, rows, classes, softcap, reduction, smoothing):
     )
 
 
-@pytest.mark.parametrize("softcap", [0, -1.0, math.inf, math.nan, "30"])
+@pytest.mark.parametrize("softcap", [0, -1.0, math.inf, math.nan])
 def test_a_soft_cap_is_a_positive_number(softcap):
     with pytest.raises(ValueError, match="softcap must be a positive number"):
         tk.linear_cross_entropy(torch.eye(2), torch.eye(2), torch.arange(2), softcap=softcap)

@@ -1,6 +1,7 @@
 """Run by torchrun: under DDP and FSDP, gradients equal stock torch's on the whole batch."""
 
 import copy
+import importlib.util
 import os
 
 import torch
@@ -37,6 +38,10 @@ def main():
             grad = found.grad.full_tensor() if wrap is shard else found.grad
             torch.testing.assert_close(grad, expected.grad, atol=1e-4, rtol=1e-4)
         print(wrap.__name__, "agrees", flush=True)
+    if importlib.util.find_spec("transformers"):
+        from .distributed_loss import check_fused_loss
+
+        check_fused_loss()
     dist.destroy_process_group()
 
 

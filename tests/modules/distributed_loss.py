@@ -1,8 +1,7 @@
-"""Run by torchrun: under DDP and FSDP the loss is fused, and gradients and logits are stock's."""
+"""Part of `distributed.py`: under DDP and FSDP the loss is fused, with stock's results."""
 
 import copy
 import functools
-import os
 from unittest import mock
 
 import torch
@@ -23,9 +22,7 @@ def shard(model):
     return model
 
 
-def main():
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo")
+def check_fused_loss():
     torch.manual_seed(0)
     theirs = build("gemma2")
     batches = [batch(theirs) for _ in range(2)]
@@ -45,9 +42,3 @@ def main():
             torch.testing.assert_close(grad, parameter.grad, atol=1e-5, rtol=1e-4)
         logits = ours(**batches[dist.get_rank()]).logits
         torch.testing.assert_close(logits, expected[dist.get_rank()].logits)
-        print("agrees", flush=True)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

@@ -272,6 +272,7 @@ def test_copies_pickles_and_restore(counts):
 @pytest.mark.parametrize(
     ("name", "fullgraph"), [("gemma2", False), ("distilbert", False), ("llama", True)]
 )
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_compile(name, fullgraph, counts):
     torch.compiler.reset()
     ours, theirs = pair(name)

@@ -140,6 +140,11 @@ class LazyLogits(Tensor):
         self.projection, self.source, self.formula = projection, source, formula
         return self
 
+    # Dynamo warns of a builtin method on a tensor that it cannot trace, but not of these.
+    float = torch.compiler.disable(lambda *args, **kwargs: Tensor.float(*args, **kwargs))
+    size = torch.compiler.disable(lambda *args, **kwargs: Tensor.size(*args, **kwargs))
+    view = torch.compiler.disable(lambda *args, **kwargs: Tensor.view(*args, **kwargs))
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -29,6 +29,7 @@ from .registration import (
     operator,
     torch_gradients,
 )
+from .score_options import checked_softcap
 from .signature import once_per_signature
 
 _CHUNKS = 4
@@ -36,7 +37,7 @@ _MOST_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # a CPU's chunk should stay in its
 # Each chunk reads the weight twice and rewrites its gradient, which too few rows do not repay: on
 # an H100 that traffic takes as long as the products of 400 rows. Within these bounds a chunk has at
 # least `in_features` rows, which makes its logits as large as the weight.
-_FEWEST_ROWS = {"cpu": (256, 256), "cuda": (512, 2048)}
+_FEWEST_ROWS = {"cpu": (256, 512), "cuda": (512, 2048)}
 # Finding the ignored rows makes the host wait for a GPU, which fewer multiplications do not repay.
 _WORTH_A_SYNC = 2**35
 
@@ -80,9 +81,7 @@ def projected_loss(
     """`linear_cross_entropy`. With class indices, the float32 loss is rounded only to `dtype`."""
     route, usual_dtype = _plan((input, linear_weight, linear_bias, target, weight))
     dtype = dtype or usual_dtype
-    if softcap is not None and not (isinstance(softcap, (int, float)) and 0 < softcap < math.inf):
-        raise ArgumentError(f"softcap must be a positive number, not {softcap!r}")
-    softcap = float(softcap or 0)
+    softcap = 0.0 if softcap is None else checked_softcap(softcap)
     if target.is_floating_point() and ignore_index is not None:
         raise ArgumentError("ignore_index cannot be given when target holds probabilities")
     ignore_index = -100 if ignore_index is None else ignore_index

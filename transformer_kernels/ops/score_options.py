@@ -21,9 +21,7 @@ def checked_score_options(
     """Those that are given, as fields of `Attention` or `Decode`."""
     options: dict[str, Any] = {}
     if softcap is not None:
-        options["softcap"] = checks.number("softcap", softcap)
-        if not 0 < options["softcap"] < math.inf:
-            raise ArgumentError(f"softcap must be a positive number or None, not {softcap}")
+        options["softcap"] = checked_softcap(softcap)
     dtype = torch.promote_types(query.dtype, torch.float32)
     if alibi_slopes is not None:
         checks.floating("alibi_slopes", alibi_slopes, query)
@@ -35,3 +33,10 @@ def checked_score_options(
         checks.shape("sinks", sinks, (heads,))
         options["sinks"] = sinks.to(dtype).contiguous()
     return options
+
+
+def checked_softcap(softcap: float) -> float:
+    cap = checks.number("softcap", softcap)
+    if not 0 < cap < math.inf:
+        raise ArgumentError(f"softcap must be a positive number or None, not {softcap}")
+    return cap

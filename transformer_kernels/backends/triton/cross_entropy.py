@@ -11,21 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import Kernel, Pointer, ceil_div, kernel
-from .rows import load, online_softmax, parameter, row_tiling, store, sum_of_rows, tile_rows
+from .rows import load, online_softmax, parameter, row_tiling, store, sum_of_rows, tanh, tile_rows
 
 
 @triton.jit
 def _capped(logits: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    """Near zero the form of tanh with exp cancels, so its Taylor series serves there."""
     if SOFTCAP:
-        u = logits * (1 / SOFTCAP)
-        square = u * u
-        series = (square * (-1382 / 155925) + 62 / 2835) * square - 17 / 315
-        series = (series * square + 2 / 15) * square - 1 / 3
-        decay = tl.exp(-2 * tl.abs(u))
-        far = SOFTCAP * (1 - decay) / (1 + decay)
-        near = logits + logits * square * series
-        logits = tl.where(square < 0.125, near, tl.where(u < 0, -far, far))
+        logits = SOFTCAP * tanh(logits * (1 / SOFTCAP))
     return logits
 
 

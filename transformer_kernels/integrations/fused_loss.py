@@ -38,7 +38,7 @@ _call = _Call()
 
 def install(model: Any) -> tuple[str, str] | None:
     """Fuses the loss of a language model. Returns a verb and the rest of the report's line."""
-    if not isinstance(model, PreTrainedModel) or _labels_position(type(model)) is None:
+    if not isinstance(model, PreTrainedModel) or _labels_position(type(model).forward) is None:
         return None
     head, is_ours = model.get_output_embeddings(), "_loss_head_path" in vars(model)
     if head is None or (is_ours and hasattr(head, "_defers_logits")):
@@ -56,9 +56,9 @@ def install(model: Any) -> tuple[str, str] | None:
 
 
 @functools.cache
-def _labels_position(cls: Any) -> int | None:
+def _labels_position(forward: Any) -> int | None:
     """Its index among the arguments of `forward`."""
-    names = list(inspect.signature(cls.forward).parameters)[1:]
+    names = list(inspect.signature(forward).parameters)[1:]
     return names.index("labels") if "labels" in names else None
 
 
@@ -90,7 +90,7 @@ def _model_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _has_labels(model: Any, args: tuple[Any, ...]) -> bool:
-    position = _labels_position(type(model))
+    position = _labels_position(type(model).forward)
     return position is not None and position < len(args) and args[position] is not None
 
 
@@ -110,7 +110,7 @@ def _begin(model: Any) -> dict[str, Any]:
     if not reason and not hasattr(modules[-1], "_defers_logits"):
         reason = "its output layer is new, so call accelerate again"
     if reason:
-        _log_unfused(type(model), reason)
+        _log_unfused(type(model).__name__, reason)
     _call.head, _call.projections = None if reason else modules[-1], []
     _call.saved_tensor_hooks = torch_internals.saved_tensor_hooks()
     return outer
@@ -121,13 +121,13 @@ def _end(model: Any, outer: dict[str, Any]) -> None:
     for projection in _call.projections:
         projection.may_fuse = False  # from here on the weight may change, or be taken away
         if not projection.is_fused:
-            _log_unfused(type(model), "it does more to its logits than the fused loss can")
+            _log_unfused(type(model).__name__, "it does more to its logits than the fused loss can")
     vars(_call).update(outer)
 
 
 @functools.cache
-def _log_unfused(cls: type, reason: str) -> None:
-    logger.info("the loss of %s is not fused: %s", cls.__name__, reason)
+def _log_unfused(name: str, reason: str) -> None:
+    logger.info("the loss of %s is not fused: %s", name, reason)
 
 
 def _head_forward(head: Any, input: Tensor) -> Tensor:

@@ -252,7 +252,8 @@ def _save(ctx: Any, args: Any, outputs: tuple[Tensor | None, ...]) -> None:
 
 def _gradients(ctx: Any, wanted: Any, grad_loss: Tensor, *_: None) -> Gradients:
     input, matrix, bias, target, weight, *grads = ctx.saved_tensors
-    terms = (target, weight, *ctx.options)
+    label_smoothing, ignore_index, softcap = ctx.options
+    terms = (target, weight, label_smoothing, ignore_index, softcap)
     if backward_needs_torch(grad_loss):
         return torch_gradients(
             lambda input, matrix, bias: (_composed(input, matrix, bias, *terms, ctx.summed),),

@@ -40,8 +40,12 @@ def install(model: Any) -> tuple[str, str] | None:
     """Fuses the loss of a language model. Returns a verb and the rest of the report's line."""
     if not isinstance(model, PreTrainedModel) or _labels_position(type(model).forward) is None:
         return None
-    head, is_ours = model.get_output_embeddings(), "_loss_head_path" in vars(model)
-    if head is None or (is_ours and hasattr(head, "_defers_logits")):
+    try:
+        head = model.get_output_embeddings()
+    except (AttributeError, NotImplementedError):  # how some models say that they have none
+        return None
+    is_ours = "_loss_head_path" in vars(model)
+    if not isinstance(head, nn.Module) or (is_ours and hasattr(head, "_defers_logits")):
         return None
     what = f"the loss of {type(model).__name__}"
     name = next((name for name, module in model.named_modules() if module is head), "")

@@ -14,10 +14,13 @@ from transformer_kernels.ops.blocks import residual_block
 from transformer_kernels.ops.branches import (
     AttentionBranch,
     FeedForwardBranch,
+    LowRank,
     Norm,
+    Rotary,
     Visibility,
     add_and_norm,
 )
+from transformer_kernels.ops.packing import Packing
 from transformer_kernels.ops.seed import Seeds, replaying
 
 from ..support import backends
@@ -92,18 +95,143 @@ def test_the_node_equals_its_ops_to_the_second_derivative(kind, ending, mode):
         with replaying(*drawn), tk.use_backend("torch"):
             theirs = add_and_norm(branch(before(x) if before else x), *options)
     assert nodes(ours[0]) == {NODE: 1}
-    upstream, results = torch.randn(3, 5, 16), []
+    assert_same_derivatives(ours, theirs, leaves, 0.03 if mode == "autocast" else 1e-5)
+
+
+def assert_same_derivatives(ours, theirs, leaves, tolerance):
+    upstreams, results = [torch.randn(out.shape) for out in ours if out is not None], []
     for outputs in (ours, theirs):
         outputs = [out for out in outputs if out is not None]
-        loss = sum((out * upstream + out.square()).sum() for out in outputs)
+        pairs = zip(outputs, upstreams, strict=True)
+        loss = sum((out * upstream + out.square()).sum() for out, upstream in pairs)
         first = torch.autograd.grad(loss, leaves, retain_graph=True)
         again = torch.autograd.grad(loss, leaves, create_graph=True)
-        second = torch.autograd.grad(sum(grad.square().sum() for grad in again), leaves)
-        results.append([outputs, first, again, second])
+        squares = sum(grad.square().sum() for grad in again)
+        second = torch.autograd.grad(squares, leaves, retain_graph=True)
+        results.append([outputs, first, again, second, torch.autograd.grad(loss, leaves)])
     for found, expected in zip(*results, strict=True):
         assert [t.dtype for t in found] == [t.dtype for t in expected]
         found, expected = (torch.cat([t.flatten().float() for t in ts]) for ts in (found, expected))
-        assert (found - expected).norm() < (0.03 if mode == "autocast" else 1e-5) * expected.norm()
+        assert (found - expected).norm() < tolerance * expected.norm()
+
+
+def featured_branch(features, p):
+    """With its input and its leaves. `features` is words, such as "joint rotary packed"."""
+    leaves, words = [], features.split()
+
+    def learned(*shape):
+        leaves.append(leaf(*shape))
+        return leaves[-1]
+
+    is_attention, is_joint = words[0] == "attention", "joint" in words
+    sizes = [32, 16, 16] if is_attention else [32, 32] if words[0] == "gate" else [32]
+    shapes = [*((size, 16) for size in ([sum(sizes)] if is_joint else sizes)), (16, 32)]
+    new = (lambda *shape: leaf(*shape).detach()) if "frozen" in words else learned
+    weights = [new(*shape[::-1]).t() if "transposed" in words else new(*shape) for shape in shapes]
+    biases, options = [new(rows) for rows, _ in shapes], {}
+    if "lora" in words:
+        options["adapters"] = [
+            None if index == 1 < len(shapes) - 1 else LowRank(learned(3, n), learned(m, 3), 0.5, p)
+            for index, (m, n) in enumerate(shapes)
+        ]
+    if "normed" in words:
+        options["output_norm"] = Norm(learned(16), None, 1e-5, rms=True)
+    if not is_attention:
+        return FeedForwardBranch(weights, biases, "silu", p, **options), learned(3, 5, 16), leaves
+    packing = Packing.of(padding([5, 2, 4], 5).flip(1)) if "packed" in words else None
+    if "normed" in words:
+        options["query_norm"] = Norm(learned(8), None, 1e-5, rms=True)
+        options["key_norm"] = None if "half" in words else Norm(learned(8), learned(8), 1e-5)
+    if "rotary" in words:
+        options["rotary"] = Rotary(*torch.randn(2, *((1, 11) if packing else (3, 5)), 6))
+    if "cross" in words:
+        options["memory"] = learned(11, 16) if packing else learned(3, 5, 16)
+    bias = learned(1, 4, 5, 5) if "bias" in words else None
+    visibility = Visibility.of(bias, None, True, packing, packing)
+    branch = AttentionBranch(weights, biases, 4, 2, visibility, dropout_p=p, softcap=2.0, **options)
+    return branch, learned(11, 16) if packing else learned(3, 5, 16), leaves
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        "gate normed",
+        "gate joint transposed",
+        "gate lora frozen",
+        "gate joint lora",
+        "plain lora frozen",
+        "plain frozen",
+        "attention rotary normed",
+        "attention rotary normed half packed lora frozen",
+        "attention rotary joint transposed lora",
+        "attention bias",
+        "attention bias packed rotary joint",
+        "attention bias packed cross lora",
+        "attention packed cross joint transposed",
+    ],
+)
+@pytest.mark.parametrize("mode", ["plain", "dropout", "autocast", "post-norm"])
+def test_the_node_equals_its_ops_in_other_layouts(features, mode):
+    p = 0.0 if mode == "plain" else 0.3
+    branch, x, leaves = featured_branch(features, p)
+    norm = Norm(leaf(16), None, 1e-5, rms=True)
+    before, after = (None, norm) if mode == "post-norm" else (norm, None)
+    drawn, seeds = list(torch.arange(10).unbind()), Seeds(5)
+    seeds.left = drawn[::-1]
+    taken = iter(drawn[2::2])
+    adapters = [adapter and next(taken) for adapter in branch.adapters]
+    heads = [], []
+    branches = [
+        branch._replace(keys_and_values=each) if "attention" in features else branch
+        for each in heads
+    ]
+    with autocast(mode == "autocast"):
+        ours = residual_block(branches[0], x, x, p, after, False, seeds, before)[0]
+        with replaying(*adapters[:-1], drawn[0], *adapters[-1:], drawn[1]), tk.use_backend("torch"):
+            theirs = add_and_norm(branches[1](before(x) if before else x), x, p, after, False)[0]
+    assert type(ours.grad_fn).__name__ == NODE
+    outputs = [ours, *heads[0]], [theirs, *heads[1]]
+    assert_same_derivatives(*outputs, [*leaves, norm.weight], 0.05 if mode == "autocast" else 1e-5)
+
+
+def test_lora_adds_its_scaled_product():
+    branch, x, _ = featured_branch("gate lora", 0.0)
+    merged = [
+        weight if adapter is None else weight + 0.5 * adapter.up @ adapter.down
+        for weight, adapter in zip(branch.weights, branch.adapters, strict=True)
+    ]
+    gate, up = (x @ merged[index].T + branch.biases[index] for index in range(2))
+    expected = (nn.functional.silu(gate) * up) @ merged[2].T + branch.biases[2]
+    torch.testing.assert_close(residual_block(branch, x)[0], expected)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_step_after_a_cache_equals_the_last_row(training):
+    branch, x, _ = featured_branch("attention rotary normed", 0.0)
+    heads, (cos, sin, _) = [], branch.rotary
+    expected = residual_block(branch._replace(keys_and_values=heads), x)[0][:, -1:]
+
+    def cache(*new):
+        pairs = zip(heads, new, strict=True)
+        return [torch.cat((past[:, :-1].transpose(1, 2), last), 2) for past, last in pairs]
+
+    tables = Rotary(cos[:, -1:], sin[:, -1:])
+    step = branch._replace(cache=cache, rotary=tables, visibility=Visibility.of())
+    with torch.set_grad_enabled(training):
+        torch.testing.assert_close(residual_block(step, x[:, -1:])[0], expected)
+
+
+def test_a_gated_block_keeps_only_its_input_and_two_products():
+    (branch, x, leaves), sizes = featured_branch("gate", 0.0), []
+    norm = Norm(leaf(16), None, 1e-5, rms=True)
+
+    def pack(tensor):
+        if not any(tensor is parameter for parameter in (*leaves[:-1], norm.weight)):
+            sizes.append(tensor.numel() // 15)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
+        residual_block(branch, x, x, pre_norm=norm)
+    assert sorted(sizes) == [2, 16, 32, 32]
 
 
 @pytest.mark.parametrize("residual", [False, True])

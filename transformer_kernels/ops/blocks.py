@@ -4,6 +4,7 @@ The node serves eager calls on our kernels. Any other call, such as one that is 
 or wrong, runs op by op, where each op routes it or names the argument at fault.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,8 @@ from ..backends.interface import Attention
 from ..backends.torch_internals import dispatch_mode_count, mode_obstacle
 from . import autocast, routing
 from .attention_operator import attention_route, head_size_obstacle
-from .block_node import Dtypes, Options, apply_block, block_forward
+from .block_node import apply_block, block_forward
+from .block_options import Dtypes, Options, further_tensors
 from .branches import AttentionBranch, Branch, FeedForwardBranch, Norm, add_and_norm
 from .linear import ACTIVATIONS
 from .registration import tensor_count
@@ -48,29 +50,45 @@ def residual_block(
         memory = fused.memory if kind is AttentionBranch else None
         norms = (*(norm or _NO_NORM)[:2], *(pre_norm or _NO_NORM)[:2])
         operands = (input, memory, *fused.weights, *fused.biases)
-        route, dtypes = _plan((*operands, residual, *norms), norm is not None and norm.rms)
-    if route is None or not _fits(fused, input, residual, dropout_p, norm, pre_norm):
+        further = further_tensors(fused)
+        tensors = (*operands, residual, *norms, *further.values())
+        route, dtypes = _plan(tensors, len(operands), norm is not None and norm.rms)
+    if route is None or not (
+        _fits(fused, input, residual, dropout_p, norm, pre_norm, route.training)
+        and (not further or _further_tensors_fit(fused, input))
+    ):
         out = branch(input if pre_norm is None else pre_norm(input))
         return add_and_norm(out, residual, dropout_p, norm, return_sum)
     inner_seed = seed = None
     if fused.dropout_p or dropout_p:
         inner_seed, seed = (seeds or Seeds(1)).take(input)
         inner_seed, seed = inner_seed if fused.dropout_p else None, seed if dropout_p else None
-    after = (dropout_p, seed, norm, return_sum, residual is input, pre_norm)
-    options = Options(route.backend, dtypes, fused, inner_seed, *after)
+    adapter_seeds = _adapter_seeds(fused, seeds, input) if fused.adapters else ()
+    after = (dropout_p, seed, norm, return_sum, residual is input, pre_norm, adapter_seeds)
+    options = tuple.__new__(Options, (route.backend, dtypes, fused, inner_seed, *after))
     if route.training:
-        return apply_block(options, residual, *norms, *operands)[:2]
-    return block_forward(None, options, residual, *norms, *operands)
+        results = apply_block(options, residual, *norms, *operands, *further.values())
+    else:
+        results = block_forward(None, options, residual, *norms, *operands)
+    if kind is AttentionBranch and fused.keys_and_values is not None:
+        fused.keys_and_values.extend(results[2:4])
+    return results[:2]
+
+
+def _adapter_seeds(branch: Branch, seeds: Seeds | None, like: Tensor) -> list[Tensor | None]:
+    seeds = seeds or Seeds(len(branch.adapters))
+    return [seeds.take(like)[0] if each and each.dropout_p else None for each in branch.adapters]
 
 
 @once_per_signature
 def _plan(*facts: Any) -> tuple[routing.Route | None, Any]:
     """The route if the node takes these tensors, and its `Dtypes`."""
-    operands, residual, rms = facts[:-6], facts[-6], facts[-1]
+    count, rms = facts[-2:]
+    operands, residual = facts[:count], facts[count]
     input, refusal = operands[0], (None, None)
     if torch.compiler.is_compiling() or dispatch_mode_count():
         return refusal
-    tensors = [tensor for tensor in facts[:-1] if tensor is not None]
+    tensors = [tensor for tensor in facts[:-2] if tensor is not None]
     if not all(isinstance(tensor, Tensor) and tensor.device == input.device for tensor in tensors):
         return refusal
     if any(tensor.dtype not in routing.KERNEL_DTYPES for tensor in tensors):
@@ -99,6 +117,7 @@ def _fits(
     dropout_p: float,
     norm: Norm | None,
     pre_norm: Norm | None,
+    training: bool,
 ) -> bool:
     """Whether the node knows these options, and the shapes are right and not empty."""
     if not (0 <= dropout_p <= 1 and 0 <= branch.dropout_p <= 1):
@@ -107,14 +126,19 @@ def _fits(
     if len(shape) < 2 or 0 in shape or weights[-1].dim() != 2:
         return False
     width, inner = weights[-1].shape
+    norms = [(norm, width), (pre_norm, width), (branch.output_norm, width)]
     if type(branch) is FeedForwardBranch:
-        sizes = [inner, width]
+        sizes = [inner, inner, width] if len(weights) == 3 else [inner, width]
+        if len(weights) == 2 and weights[0].shape[:1] == (2 * inner,):
+            sizes[0] *= 2
         if branch.activation not in ACTIVATIONS:
             return False
-    elif not _attention_fits(branch, input):
+    elif not _attention_fits(branch, input, training):
         return False
     else:
-        shared = inner // branch.heads * branch.kv_heads
+        dim = inner // branch.heads
+        shared = dim * branch.kv_heads
+        norms += (branch.query_norm, dim), (branch.key_norm, dim)
         sizes = [inner + 2 * shared, width] if len(weights) == 2 else [inner, shared, shared, width]
     if len(weights) != len(sizes) or len(branch.biases) != len(sizes) or 0 in sizes:
         return False
@@ -124,19 +148,52 @@ def _fits(
             return False
         if index + 1 < len(sizes) and weights[index].shape != (size, shape[-1]):
             return False
-    if residual is None:
-        return norm is None and pre_norm is None
-    for given in (norm, pre_norm):
+    for given, size in norms:
         if given is not None:
             if not isinstance(given.eps, float):
                 return False
             for parameter in given[:2]:
-                if parameter is not None and parameter.shape != (width,):
+                if parameter is not None and parameter.shape != (size,):
                     return False
+    if residual is None:
+        return norm is None and pre_norm is None
     return residual.shape == (*shape[:-1], width) and (pre_norm is None or residual is input)
 
 
-def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
+def _further_tensors_fit(branch: Any, input: Tensor) -> bool:
+    """As `_fits`, for the adapters, the heads' norms and the rotary tables."""
+    weights, adapters = branch.weights, branch.adapters
+    if adapters and len(adapters) != len(weights):
+        return False
+    for adapter, weight in zip(adapters, weights, strict=False):
+        if adapter is not None:
+            rank, (rows, columns) = len(adapter.down), weight.shape
+            if (adapter.down.shape, adapter.up.shape) != ((rank, columns), (rows, rank)):
+                return False
+            if not (rank and 0 <= adapter.dropout_p <= 1):
+                return False
+    if type(branch) is FeedForwardBranch:
+        return True
+    dim = weights[-1].size(1) // branch.heads
+    is_joint, is_cross = len(weights) == 2, branch.memory is not None
+    if is_joint and (branch.query_norm or branch.key_norm):
+        return False
+    if branch.rotary is None:
+        return not (adapters and is_joint and is_cross)
+    cos, sin, _ = branch.rotary
+    if is_cross or cos.dim() != 3 or cos.shape != sin.shape or routing.needs_grad(cos, sin):
+        return False
+    batch, length = 1, input.numel() // input.size(-1)
+    if branch.visibility.queries is None:
+        batch, length = input.shape[:2] if branch.visibility.batch_first else input.shape[1::-1]
+    tables, positions, turned = cos.shape
+    is_dense = cos.stride(2) == sin.stride(2) == 1
+    return (
+        is_dense and tables in (1, batch) and positions == length and turned in range(2, dim + 1, 2)
+    )
+
+
+def _attention_fits(branch: AttentionBranch, input: Tensor, training: bool) -> bool:
     """Whether the node knows this attention's options, and its masks are for these rows."""
     mask, padding, _, queries, keys, batch_first = branch.visibility
     source = input if branch.memory is None else branch.memory
@@ -147,15 +204,23 @@ def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
         return False
     if source.shape[-1:] != input.shape[-1:] or not source.numel():
         return False
+    if branch.softcap is not None and not 0 < branch.softcap < math.inf:
+        return False
+    if branch.cache is not None:  # the attention op then checks the masks
+        return not training and queries is None and input.dim() == source.dim() == 3
     if queries is not None and keys is not None:
         offsets = queries.offsets, keys.offsets
         is_alike = offsets[0].shape == offsets[1].shape
-        is_alike = is_alike and offsets[0].device == offsets[1].device == input.device
-        return is_alike and not branch.needs_positions()
-    if input.dim() != 3 or source.dim() != 3:
+        if not (is_alike and offsets[0].device == offsets[1].device == input.device):
+            return False
+        if mask is None:
+            return True
+        (batch, length), key_shape, padding = queries.padding.shape, keys.padding.shape, None
+    elif input.dim() != 3 or source.dim() != 3:
         return False
-    order = slice(2) if batch_first else slice(1, None, -1)
-    (batch, length), key_shape = input.shape[order], source.shape[order]
+    else:
+        order = slice(2) if batch_first else slice(1, None, -1)
+        (batch, length), key_shape = input.shape[order], source.shape[order]
     if padding is not None and (
         padding.dtype is not torch.bool
         or padding.shape != key_shape
@@ -163,7 +228,7 @@ def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
     ):
         return False
     if mask is not None:
-        if mask.requires_grad or mask.device != input.device or routing.tensor_obstacle(mask):
+        if mask.device != input.device or routing.tensor_obstacle(mask):
             return False
         batches, heads, rows, columns = mask.shape
         if batches not in (1, batch) or heads not in (1, branch.heads) or mask.stride(-1) != 1:
@@ -179,6 +244,8 @@ def _attention_fits(branch: AttentionBranch, input: Tensor) -> bool:
 def _torch_wins(branch: AttentionBranch, input: Tensor, scores: int, dim: int) -> bool:
     """Whether the attention op would leave this call to a fused kernel of torch's."""
     mask, padding, is_causal = branch.visibility[:3]
+    if branch.softcap is not None:
+        return False
     training = routing.needs_grad(input, *branch.weights)
     heads = input.new_empty(0, dtype=autocast.lowered_dtype(input), requires_grad=training)
     band = None if branch.window is not None else "causal" if is_causal else "plain"

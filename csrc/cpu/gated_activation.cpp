@@ -42,6 +42,7 @@ void gated_activation_forward(int threads, Out out, In gate, In up, In seed, dou
                  const bool drops = bool(dropout);
                  const auto hash = drops ? dropout.row(row) : Dropout::Row{};
                  for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+                   fetch_ahead(g + i, u + i, y + i);
                    Vec value = activation.value(load(g + i, part)) * load(u + i, part);
                    if (drops) value *= dropout.factors(hash, i);
                    store(y + i, value, part);
@@ -61,6 +62,7 @@ void gated_activation_backward(int threads, Out grad_gate, Out grad_up, Out out,
         const bool drops = bool(dropout);
         const auto hash = drops ? dropout.row(row) : Dropout::Row{};
         for_each_vec(width, [&](int64_t i, auto part) TK_LAMBDA {
+          fetch_ahead(dy + i, g + i, u + i, dg + i, du + i);
           const Vec x = load(g + i, part), linear = load(u + i, part);
           const Vec kept = drops ? dropout.factors(hash, i) : splat(1);
           const Vec grad = load(dy + i, part) * kept, activated = activation.value(x);

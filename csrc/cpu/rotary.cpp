@@ -8,8 +8,10 @@
 namespace tk::TK_ISA {
 namespace {
 
-// Where a head's tokens are neighbours in memory, this many make a run worth prefetching.
-constexpr int64_t kTokensInARun = 32;
+// Where a head's tokens are neighbours in memory, this many are turned in a run. Their tables fit
+// L1.
+constexpr int64_t kTokensInARun = 16;
+constexpr int64_t kCacheLine = 64;
 
 template <class T>
 TK_INLINE T* head_at(const Tensor& tensor, int64_t batch, int64_t head, int64_t token) {
@@ -76,6 +78,11 @@ void turn_heads(Out out, In input, const Run run, bool interleaved) {
       const T* x = xs + head * x_by_head + token * x_by_token;
       T* y = ys + head * y_by_head + token * y_by_token;
       const int64_t row = token * run.row_stride;
+      if (run.tokens > 1 && head + 1 < heads) {  // the hardware cannot foresee the jump to it
+        for (int64_t i = 0; i < run.width; i += kCacheLine / sizeof(T)) {
+          __builtin_prefetch(x + x_by_head + i), __builtin_prefetch(y + y_by_head + i);
+        }
+      }
       turn(y, x, run.cos + row, run.sin + row, run.width, interleaved);
       if (unturned && y != x) std::memcpy(y + run.width, x + run.width, unturned * sizeof(T));
     }

@@ -1,5 +1,5 @@
-// Row kernels are written for float32 alone. A 16-bit row passes through a buffer that stays in
-// cache, and a float32 row is used where it lies.
+// Row kernels compute in float32. `Rows` passes a 16-bit row through a buffer that stays in cache,
+// so that each tensor may have its own dtype. A float32 row is used where it lies.
 #pragma once
 
 #include <vector>
@@ -60,6 +60,13 @@ struct Prefetch {
     __builtin_prefetch(next_row + column * item_bytes);
   }
 };
+
+// For loops whose long arithmetic fills the processor's window, so that few loads are in flight.
+template <class... T>
+TK_INLINE void fetch_ahead(const T*... streams) {
+  constexpr int kBytesAhead = 2048;
+  (__builtin_prefetch(reinterpret_cast<const char*>(streams) + kBytesAhead), ...);
+}
 
 // The rows of a contiguous tensor, for one thread. An absent tensor gives null rows.
 class Rows {

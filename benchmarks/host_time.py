@@ -26,6 +26,7 @@ from transformer_kernels.tuning import crossovers
 
 CALLS, ROUNDS, LINKS = 100, 100, 10
 SQUARE, VECTOR, HEADS = (16, 16), (16,), (2, 2, 8, 16)
+TABLE = torch.ones(1, *HEADS[2:])
 LABELS = torch.zeros(16, dtype=torch.int64)
 CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "attention": (tk.scaled_dot_product_attention, [HEADS] * 3),
@@ -33,6 +34,8 @@ CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "layer_norm": (lambda x, w, b: tk.layer_norm(x, VECTOR, w, b), [SQUARE, VECTOR, VECTOR]),
     "rms_norm": (lambda x, w: tk.rms_norm(x, VECTOR, w, 1e-6), [SQUARE, VECTOR]),
     "add_layer_norm": (tk.add_layer_norm, [SQUARE, SQUARE, VECTOR, VECTOR]),
+    "gated_activation": (tk.gated_activation, [SQUARE, SQUARE]),
+    "rotary": (lambda q, k: tk.rotary(q, k, TABLE, TABLE)[0], [HEADS] * 2),
     "linear + gelu": (lambda *args: tk.linear(*args, activation="gelu"), [SQUARE, SQUARE, VECTOR]),
     "cross_entropy": (lambda x: tk.cross_entropy(x, LABELS, reduction="none"), [SQUARE]),
 }

@@ -13,6 +13,12 @@ import transformer_kernels as tk
 
 X, Q = torch.randn(4, 8), torch.randn(2, 2, 4, 8)
 OFFSETS, LABELS = torch.tensor([0, 1, 2]), torch.tensor([0, 1, 2, 3])
+
+
+def rotary(**arguments):
+    return torch.cat(tk.rotary(**arguments), 1)
+
+
 VALID = {
     tk.softmax: {"input": X, "dim": -1, "dtype": torch.float32, "mask": X > 0, "scale": 2.0},
     tk.layer_norm: {
@@ -24,6 +30,9 @@ VALID = {
     },
     tk.rms_norm: {"input": X, "normalized_shape": (8,), "weight": X[0], "eps": 1e-5},
     tk.add_layer_norm: {"input": X, "residual": X, "weight": X[0], "bias": X[1], "dropout_p": 0.1},
+    tk.add_rms_norm: {"input": X, "residual": X, "weight": X[0], "eps": 1e-5, "dropout_p": 0.1},
+    tk.gated_activation: {"gate": X, "up": X, "activation": "gelu"},
+    rotary: {"query": Q, "key": Q, "cos": Q[:, 0], "sin": Q[:, 0]},
     tk.linear: {"input": X, "weight": X, "bias": X[:, 0], "activation": "relu", "dropout_p": 0.1},
     tk.scaled_dot_product_attention: {
         **dict.fromkeys(("query", "key", "value"), Q),

@@ -9,11 +9,11 @@ def test_info(capsys):
 
 def test_check_passes(capsys):
     assert main(["check"]) == 0
-    assert capsys.readouterr().out.count("| ok |") >= 36
+    assert capsys.readouterr().out.count("| ok |") >= 39
 
 
 def test_check_reports_a_wrong_kernel_and_goes_on(capsys, monkeypatch):
     monkeypatch.setattr(cpp, "softmax_backward", lambda grad, *args: grad.zero_())
     assert main(["check"]) == 1
     out = capsys.readouterr().out
-    assert (out.count("wrong result"), out.count("| cpu |")) == (3, 36)
+    assert (out.count("wrong result"), out.count("| cpu |")) == (3, 39)

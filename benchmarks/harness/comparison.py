@@ -23,15 +23,16 @@ _TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 4e-2, torch.float16: 5e-3}
 
 
 def with_backward(forward: Call, inputs: Sequence[Tensor]) -> Call:
-    """Forward and backward, under an upstream gradient that every contender shares."""
+    """Forward and backward, under upstream gradients that every contender shares."""
     upstream: list[Tensor] = []
 
     def call() -> Any:
         out = forward()
         if not upstream:
-            generator = torch.Generator(out.device).manual_seed(1)
-            upstream.append(
-                torch.randn(out.shape, generator=generator, device=out.device, dtype=out.dtype)
+            generator = torch.Generator(inputs[0].device).manual_seed(1)
+            upstream.extend(
+                torch.randn(each.shape, generator=generator, device=each.device, dtype=each.dtype)
+                for each in _flat(out)
             )
         return out, *torch.autograd.grad(out, inputs, upstream)
 

@@ -194,6 +194,8 @@ MORE_OPS = {
     "decode": lambda: compilation.decode(torch.bfloat16, 64, beams=True),
     "layer norm": lambda: compilation.add_layer_norm(32),
     "activation": lambda: compilation.linear("relu"),
+    "gated activation": lambda: compilation.gated_activation("silu", 40),
+    "rotary": lambda: compilation.rotary(16, 8),
     "cross entropy": compilation.cross_entropy,
     "product": lambda: compilation.float32_product(1, 2048, 17),
 }

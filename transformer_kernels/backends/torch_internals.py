@@ -139,14 +139,24 @@ def is_under_fsdp(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def without_hooks(modules: Sequence[Any]) -> list[Any]:
-    """Each, or None in its place if calling it would run a hook. One call serves a whole layer."""
-    if (
+def has_global_hooks() -> bool:
+    return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
-    ):
+    )
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """Those that calling it would run."""
+    forward = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def without_hooks(modules: Sequence[Any]) -> list[Any]:
+    """Each, or None in its place if calling it would run a hook. One call serves a whole layer."""
+    if has_global_hooks():
         return [None] * len(modules)
     found = []
     for module in modules:

@@ -29,9 +29,13 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     INFO, and with `verbose` to standard error.
     """
     _check(model)
+    outcomes: Counter[tuple[str, str]] = Counter()
     if _has_transformers():
-        from . import huggingface  # noqa: F401 (it adds to REPLACEMENTS)
-    outcomes = Counter(filter(None, map(_accelerate_module, model.modules())))
+        from . import huggingface
+
+        for module in model.modules():
+            outcomes.update(huggingface.fuse_stack(module))
+    outcomes.update(filter(None, map(_accelerate_module, model.modules())))
     if "transformers.modeling_utils" in sys.modules:
         from . import fused_loss
 
@@ -39,10 +43,11 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     lines = [f"{verb} {count} x {what}" for (verb, what), count in outcomes.items()]
     lines.sort(key=lambda line: line.startswith("left"))
     stacks = _stacks(model)
+    fused: list[Any] = [module for module in model.modules() if "_fusion" in vars(module)]
     if skip_padding:
-        for stack in stacks:
+        for stack in stacks + fused:
             stack.skip_padding = True
-    if skip_padding and not stacks:
+    if skip_padding and not (stacks or fused):
         lines.append(
             "skip_padding has no effect: it needs a TransformerEncoder or TransformerDecoder"
         )

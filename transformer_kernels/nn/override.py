@@ -44,6 +44,7 @@ class Override:
     def __init__(self, module: nn.Module, forward: Forward, attributes: tuple[str, ...]) -> None:
         self.module = weakref.ref(module)
         self.forward: Forward | None = forward
+        self.stock = type(module).forward
         self.attributes = attributes
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Override":
@@ -92,6 +93,21 @@ def is_overridden(module: nn.Module) -> bool:
         isinstance(forward, MethodType)
         and isinstance(forward.__self__, Override)
         and forward.__self__.forward is not None
+    )
+
+
+def running(module: nn.Module) -> Forward | None:
+    """The function of ours that calling `module` runs, with no other tool's around it."""
+    if not is_overridden(module):
+        return None
+    override = module.__dict__["forward"].__self__
+    return override.forward if _is_same(type(module).forward, override.stock) else None
+
+
+def _is_same(current: Any, stock: Any) -> bool:
+    """Transformers wraps a layer's `forward` once more in each subclass, such as FSDP's."""
+    return current is stock or (
+        getattr(current, "__wrapped__", None) is stock and current.__code__ is stock.__code__
     )
 
 
@@ -175,7 +191,9 @@ def _module_and_forward(bound: Any, stock: Forward) -> tuple[nn.Module, Forward]
     if module is None:
         raise ReferenceError("keep a reference to an accelerated module while you use its forward")
     current = type(module).forward
-    if override is None or override.forward is None or current is not stock:
+    if override is None or override.forward is None:
+        return module, current
+    if current is not stock and not _is_same(current, stock):
         return module, current
     return module, override.forward
 

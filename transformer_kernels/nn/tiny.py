@@ -51,10 +51,16 @@ def encoder_layers(x: Tensor, steps: Sequence[Any], norm_first: bool) -> Tensor 
             return None
         if attention.recorded is not None or forward.activation not in ("relu", "gelu"):
             return None
+        if attention[6:] != AttentionBranch(*attention[:6])[6:] or attention.memory is not None:
+            return None  # it has a scale, a window or some other option
+        if forward.adapters or forward.output_norm or len(forward.weights) != 2:
+            return None
         if len(attention.weights) != 2 or first.eps != second.eps:
             return None
         (joint, out), (joint_bias, out_bias) = attention.weights, attention.biases
         (up, down), (up_bias, down_bias) = forward.weights, forward.biases
+        if up.size(0) != down.size(1):  # it has a gate
+            return None
         projections = (joint, joint_bias, out, out_bias)
         rest = (*first[:2], *second[:2], up, up_bias, down, down_bias)
         for tensor in (*projections, *rest):  # an RMS norm has no bias

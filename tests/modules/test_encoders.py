@@ -1,0 +1,33 @@
+"""Each encoder's layout against its stock model."""
+
+import pytest
+import torch
+
+from .encoders import TEXT, TOKENS, assert_close, batch_for, fused_runs, gradients, pair
+
+
+def assert_same(ours, theirs, batch, keep=1):
+    found, expected = ours(**batch)[0], theirs(**batch)[0] * keep
+    assert_close(found, expected)
+    upstream = torch.randn_like(found)
+    assert_close(
+        *(gradients(m, (o * upstream).sum()) for m, o in ((ours, found), (theirs, expected)))
+    )
+
+
+@pytest.mark.parametrize("name", [*TEXT, "vit"])
+def test_every_position_equals_stock(name):
+    ours, theirs = pair(name)
+    with fused_runs() as runs:
+        assert_same(ours, theirs, batch_for(name))
+    assert runs == [(2 * 17 if name == "vit" else 33, 6)]
+
+
+@pytest.mark.parametrize("name", TEXT)
+def test_skipped_padding_is_packed_once_and_comes_out_zero(name):
+    ours, theirs = pair(name, skip_padding=True)
+    for side in ("left", "right"):
+        batch = batch_for(name, side)
+        with fused_runs() as runs:
+            assert_same(ours, theirs, batch, batch["attention_mask"][..., None])
+        assert runs == [(TOKENS, 6)]

@@ -1,0 +1,358 @@
+"""Runs the layers of a Hugging Face stack as fused blocks, inside the stack's own `forward`.
+
+The stack hands its layers a `Pass` among their keywords. A layer that nobody watches only adds its
+steps to the pass and returns its input; the last of such a run packs the rows, runs all the steps
+and unpacks. So no packed tensor is ever seen by a hook, a checkpoint or the stack's own code.
+"""
+
+import functools
+import inspect
+import threading
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..backends.torch_internals import children_of, has_global_hooks, mode_obstacle
+from ..nn import override
+from ..nn.blocks import Step, run_steps
+from ..nn.drop_in import is_fusable
+from ..nn.masks import is_worth_a_sync
+from ..ops.packing import Packing
+from .batch import Batch, can_count
+from .layout import Arguments, Layout
+from .parts import Parts, Template, user_hooks
+
+KEYWORD = "transformer_kernels_pass"
+_MEMORY_MASK = "encoder_attention_mask"
+# Keywords that a stack hands on without naming them, and that change nothing in a layer.
+_HARMLESS = frozenset(
+    (
+        "cache",
+        "cache_position",
+        "labels",
+        "num_items_in_batch",
+        "output_attentions",
+        "output_hidden_states",
+        "return_dict",
+        "shift_labels",
+        "token_type_ids",
+        "use_cache",
+    )
+)
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+class Fusion(NamedTuple):
+    """What the probe confirmed of a stack."""
+
+    layout: Layout
+    templates: tuple[Template, ...]  # one for each layer
+    names: tuple[str, ...]  # of the stack's parameters, in order
+    layer_names: tuple[str, ...]
+    splits: bool  # whether a restart in `position_ids` starts a new sequence
+
+    def __deepcopy__(self, memo: Any) -> "Fusion":
+        return self
+
+
+class _Thread(threading.local):
+    blind_to: nn.Module | None = None  # the stack whose padded rows its caller will not read
+    relayed: Any = None  # a pass on its way to a layout's `relay`
+    reads_first = False  # whether that caller reads each sequence's first position, padded or not
+
+
+thread = _Thread()
+
+
+class Pass:
+    """One call of a stack."""
+
+    def __init__(self, fusion: Fusion, batch: Batch, layers: dict[Any, tuple[Parts, bool]]) -> None:
+        self.fusion, self.batch = fusion, batch
+        self.layers = layers  # each one's parts, and whether it leaves its steps to the next
+        self.is_whole = all(parts.obstacle is None for parts, _ in layers.values())
+        self.pending: list[Step] = []
+
+
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+
+def layers_of(stack: nn.Module, layout: Layout) -> list[Any]:
+    holder: Any = stack
+    for name in layout.layers.split("."):
+        holder = children_of(holder).get(name)
+        if holder is None:
+            return []
+    return list(children_of(holder).values())
+
+
+def unwrapped(layer: Any) -> Any:
+    """The layer inside torch's wrappers for sharding and checkpointing."""
+    for name in _WRAPPED:
+        if name in children_of(layer):
+            return unwrapped(children_of(layer)[name])
+    return layer
+
+
+def install(stack: nn.Module, fusion: Fusion) -> None:
+    override.install(stack, _stack_forward, _fusion=fusion, skip_padding=False)
+    for layer in layers_of(stack, fusion.layout):
+        override.install(unwrapped(layer), _layer_forward)
+    if fusion.layout.relay is not None:
+        override.install(children_of(stack)[fusion.layout.relay], _relay_forward)
+
+
+def takes(stack: Any, kwargs: Arguments) -> bool:
+    """Whether every layer would run fused in this call."""
+    run = _begin(stack, stack._fusion, _named((), (), kwargs))
+    return run is not None and run.is_whole
+
+
+def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    if "past_key_values" in arguments:
+        cache = arguments.pop("past_key_values")
+        arguments["cache"] = arguments.get("cache") if cache is None else cache
+    return arguments
+
+
+def _is_asked(stack: Any, arguments: Arguments, name: str) -> bool:
+    asked = arguments.get(name)
+    if asked is None:
+        asked = stack.config.__dict__.get(name, stack.config.__dict__.get(f"_{name}"))
+    return asked is not None and asked is not False
+
+
+def _stack_forward(stack: Any, /, *args: Any, **kwargs: Any) -> Any:
+    fusion: Fusion = stack._fusion
+    arguments, stock = _named(fusion.names, args, kwargs), type(stack).forward
+    mask = arguments.get(fusion.layout.mask or "")
+    run = _begin(stack, fusion, arguments)
+    if run is None:
+        out = stock(stack, *args, **kwargs)
+    else:
+        given, keywords = list(args), {**kwargs, KEYWORD: run}
+        if run.is_whole:
+            # Transformers hands on a mask of four dimensions as it is, and builds none.
+            for name in (fusion.layout.mask, _MEMORY_MASK):
+                if name in fusion.names[: len(given)]:
+                    given[fusion.names.index(name)] = _no_mask()
+                elif name in fusion.names:
+                    keywords[name] = _no_mask()
+        if fusion.layout.relay is None:
+            out = stock(stack, *given, **keywords)
+        else:
+            thread.relayed = keywords.pop(KEYWORD)
+            try:
+                out = stock(stack, *given, **keywords)
+            finally:
+                thread.relayed = None
+        if run.pending:
+            raise RuntimeError(
+                f"{type(stack).__name__} did not call its last layer; call tk.restore(model)"
+            )
+        is_zeroed = run.batch.packing is not None and not fusion.layout.norm_first
+        if run.batch.padding is None or (is_zeroed and run.is_whole):
+            return out
+    return _zero_padding(out, mask) if stack.skip_padding and _is_padding(mask) else out
+
+
+def _relay_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling() and thread.relayed is not None:
+        kwargs[KEYWORD], thread.relayed = thread.relayed, None
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _no_mask() -> Tensor:
+    return torch.empty((0, 0, 0, 0), dtype=torch.bool)
+
+
+def _is_padding(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.dim() == 2 and is_fusable(mask)
+
+
+def _zero_padding(out: Any, mask: Any) -> Any:
+    """With a cache, the mask also covers the tokens before these."""
+    last = out[0]
+    if mask.size(0) != last.size(0) or mask.size(1) < last.size(1):
+        return out
+    hidden = mask[:, mask.size(1) - last.size(1) :, None].to(last.device) == 0
+    zeroed = last.masked_fill(hidden, 0.0)
+    if isinstance(out, tuple):
+        return (zeroed, *out[1:])
+    out["last_hidden_state"] = zeroed
+    if (states := out.get("hidden_states")) and states[-1] is last:
+        out["hidden_states"] = (*states[:-1], zeroed)
+    return out
+
+
+def _begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | None:
+    """None if the call must run as stock."""
+    layout, config = fusion.layout, stack.config
+    implementation, is_causal = config._attn_implementation, layout.is_causal(stack)
+    if implementation not in ("sdpa", "eager") or mode_obstacle() or has_global_hooks():
+        return None
+    if config.__dict__.get("is_causal") not in (None, is_causal):
+        return None
+    for name, value in arguments.items():
+        if value is not None and name not in fusion.names and name not in _HARMLESS:
+            return None
+    if _is_asked(stack, arguments, "output_attentions") or not layout.accepts(stack, arguments):
+        return None
+    if layout.relay is not None and (
+        torch.compiler.is_compiling()
+        or override.running(children_of(stack)[layout.relay]) is not _relay_forward
+    ):
+        return None
+    outer = layers_of(stack, layout)
+    if len(outer) != len(fusion.templates) or not outer:
+        return None
+    shows_states = _is_asked(stack, arguments, "output_hidden_states")
+    chains = not shows_states and layout.calls_every_layer(stack, arguments)
+    found, is_watched, is_checkpointed = [], shows_states, False
+    for given, template in zip(outer, fusion.templates, strict=True):
+        layer = unwrapped(given)
+        if override.running(layer) is not _layer_forward:
+            return None
+        parts, hooks = Parts(layer, template), user_hooks(layer)
+        checkpoints = layer is not given or _checkpoints(layer)
+        is_checkpointed = is_checkpointed or checkpoints
+        is_watched = is_watched or parts.obstacle is not None or not all(map(_is_blind, hooks))
+        found.append((layer, parts, chains and not (hooks or checkpoints or parts.obstacle)))
+    layers = {}
+    for index, (layer, parts, is_quiet) in enumerate(found, 1):
+        layers[layer] = parts, is_quiet and index < len(found) and found[index][2]
+    if len(layers) != len(found) or (is_checkpointed and arguments.get("cache") is not None):
+        return None
+    batch = _batch(stack, fusion, arguments, is_watched, implementation == "eager")
+    if batch is None:
+        return None
+    batch.shares = not is_checkpointed
+    return Pass(fusion, batch, layers)
+
+
+def _checkpoints(layer: nn.Module) -> bool:
+    return layer.training and layer.__dict__.get("gradient_checkpointing", False)
+
+
+def _is_blind(hook: Any) -> bool:
+    """FSDP's hooks gather weights, and read no hidden state."""
+    return getattr(hook, "__module__", "").startswith("torch.distributed")
+
+
+def _batch(
+    stack: Any, fusion: Fusion, arguments: Arguments, is_watched: bool, is_eager: bool
+) -> Batch | None:
+    layout = fusion.layout
+    tokens = arguments.get("input_ids")
+    tokens = arguments.get("inputs_embeds") if tokens is None else tokens
+    shape = None
+    if tokens is not None:
+        if not is_fusable(tokens) or tokens.dim() < 2 or not tokens.numel():
+            return None
+        shape = tuple(tokens.shape[:2])
+    batch = Batch(layout.is_causal(stack), shape)
+    memory, has_cache = arguments.get("encoder_hidden_states"), layout.has_cache(stack, arguments)
+    mask, memory_mask = arguments.get(layout.mask or ""), arguments.get(_MEMORY_MASK)
+    memory_mask = None if memory is None else memory_mask
+    for given, like, may_be_longer in ((mask, tokens, has_cache), (memory_mask, memory, False)):
+        if given is not None:
+            if like is None or not _is_padding(given) or given.device != like.device:
+                return None
+            if given.size(0) != like.size(0) or not (
+                may_be_longer or given.size(1) == like.size(1)
+            ):
+                return None
+    padding, memory_padding = _padding(mask), _padding(memory_mask)
+    positions = arguments.get("position_ids")
+    if mask is None and positions is not None and fusion.splits and not has_cache:
+        if shape is None or memory is not None or positions.dim() != 2:
+            return None
+        batch.hide(None, None, None)
+        batch.split(positions)
+        return batch
+    if _packs(stack, layout, arguments, padding, memory_padding, tokens, is_watched):
+        batch.skip(
+            _packing(padding, tokens), None if memory is None else _packing(memory_padding, memory)
+        )
+        return batch
+    if is_eager and padding is not None and layout.is_banded(stack) and not stack.skip_padding:
+        return None  # there, a query that sees no key takes the mean of all values
+    lowest = torch.finfo(torch.float32).min if is_eager else None
+    batch.hide(padding, memory_padding, lowest)
+    return batch
+
+
+def _padding(mask: Tensor | None) -> Tensor | None:
+    """None if there is none. Only a CPU's mask is read to find that out."""
+    if mask is None or (
+        mask.is_cpu and not torch.compiler.is_compiling() and can_count(mask) and mask.all()
+    ):
+        return None
+    return mask == 0
+
+
+def _packing(padding: Tensor | None, like: Any) -> Packing:
+    if padding is None:
+        return Packing.whole(like.size(0), like.size(1), like.device)
+    return Packing.of(padding)
+
+
+def _packs(
+    stack: Any,
+    layout: Layout,
+    arguments: Arguments,
+    padding: Tensor | None,
+    memory_padding: Tensor | None,
+    tokens: Any,
+    is_watched: bool,
+) -> bool:
+    given = memory_padding if padding is None else padding
+    if given is None or tokens is None or not can_count(given):
+        return False
+    if padding is not None and padding.size(1) != tokens.size(1):
+        return False
+    if not layout.may_pack(stack, arguments):
+        return False
+    if stack.skip_padding:
+        return True
+    if padding is None:  # nobody sees the memory's padded rows
+        return is_worth_a_sync(arguments["encoder_hidden_states"])
+    if is_watched or torch.compiler.is_compiling() or thread.blind_to is not stack:
+        return False
+    if not is_worth_a_sync(padding[..., None].expand(-1, -1, stack.config.hidden_size)):
+        return False
+    return not (thread.reads_first and padding[:, 0].any())
+
+
+def _layer_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    run: Pass | None = kwargs.pop(KEYWORD, None)
+    if run is None or run.layers[layer][0].obstacle is not None:
+        return type(layer).forward(layer, *args, **kwargs)
+    # Some releases checkpoint a layer in `__call__`, and others in the `forward` that we stand for.
+    if (
+        _checkpoints(layer)
+        and type(layer).__call__ is nn.Module.__call__
+        and torch.is_grad_enabled()
+    ):
+        return layer._gradient_checkpointing_func(
+            functools.partial(_layer, run, layer, kwargs), *args
+        )
+    return _layer(run, layer, kwargs, *args)
+
+
+def _layer(run: Pass, layer: nn.Module, kwargs: Arguments, *args: Any) -> Any:
+    layout, names, batch = run.fusion.layout, run.fusion.layer_names, run.batch
+    parts, defers = run.layers[layer]
+    arguments = _named(names, args, kwargs)
+    hidden, steps = arguments[names[0]], layout.steps(parts, batch, arguments)
+    if defers:
+        run.pending += steps
+    else:
+        if run.pending:
+            steps, run.pending = run.pending + steps, []
+        hidden = batch.unpack(run_steps(batch.pack(hidden), steps, layout.norm_first))
+    return layout.output(hidden, parts, batch, arguments)

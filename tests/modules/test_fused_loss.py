@@ -196,6 +196,28 @@ def test_logits_outlive_an_optimizer_step(counts):
     assert_close(out.logits, theirs(**inputs).logits, 1e-4)
 
 
+def test_assigning_data(counts):
+    ours, _ = pair()
+    inputs, plain = batch(ours), torch.empty(0)
+    logits = ours(**inputs).logits
+    plain.data = logits  # torch asks no subclass about this
+    with pytest.raises(RuntimeError, match="data pointer"):
+        plain.data_ptr()
+    logits.data = other = torch.randn(3, 5).t().double()
+    assert torch.equal(logits + 0, other)
+
+
+def test_a_resized_head_is_stock_until_it_is_accelerated(counts, caplog):
+    ours, _ = pair()
+    ours.resize_token_embeddings(1600, mean_resizing=False)
+    inputs = batch(ours)
+    with caplog.at_level(logging.INFO, "transformer_kernels"):
+        expected = ours(**inputs).loss
+    assert "call accelerate again" in caplog.text
+    assert_close(tk.accelerate(ours)(**inputs).loss, expected)
+    assert counts.fused == 1
+
+
 def test_logits_are_never_stale(counts):
     ours, _ = pair()
     logits = ours(**batch(ours)).logits
@@ -287,6 +309,7 @@ def test_compile(name, fullgraph, counts):
     assert len(graphs) == graphs_before > 0
     assert any("embedding" in graph.code and "attention" in graph.code for graph in graphs)
     assert (counts.fused, counts.formed) == (0 if fullgraph else 2, 0)
+    assert fullgraph or not found.logits.projection.may_sync
     assert_close((found.loss, found.logits), (expected.loss, expected.logits), 1e-4)
     assert_same_gradients(ours, theirs)
 

@@ -119,6 +119,10 @@ def cross_entropy():
     train(tk.linear_cross_entropy(leaf(8, 16), leaf(10_000, 16), target, softcap=30.0))
 
 
+def odd_classes():
+    train(tk.linear_cross_entropy(leaf(256, 16), leaf(4099, 16), torch.zeros(256).long()))
+
+
 def decode(dtype, dim, beams):
     cache, token = torch.zeros(2, 2, 2048, dim, dtype=dtype), torch.zeros(2, 2, dim, dtype=dtype)
     index = torch.zeros(2, 2048, dtype=torch.int32) if beams else None
@@ -150,6 +154,7 @@ CASES = {
     "rows main swiglu": case(gated_activation, "silu", 11_008),
     "rows main rotary": case(rotary, 128, 128),
     "rows main cross_entropy": cross_entropy,
+    "odd classes": odd_classes,
 }
 HOPPER_CASES = {
     "attention main head 128": case(attention, dim=128),

@@ -265,5 +265,6 @@ class Kernels(Protocol):
         `losses` and `grad_losses` are float32 (rows,), and `class_weight` is float32.
         `grad_logits` comes with `grad_losses` and may be `logits`. `target` is int64; the kernel
         checks its values. An ignored row has zero loss and gradient, whatever it holds.
+        In Triton, the rows of both may lie further apart than their length.
         Unless `softcap` is 0, a logit counts as `softcap * tanh(logit / softcap)`.
         """

@@ -22,6 +22,7 @@ current_function_mode = torch.overrides._get_current_function_mode
 dispatch_disabled = torch._C._DisableTorchDispatch
 dispatch_mode_count = torch._C._len_torch_dispatch_stack
 fused_encoder_layer: Callable[..., Tensor] = torch._transformer_encoder_layer_fwd
+forbid_data_pointer = torch._C._set_throw_on_mutable_data_ptr
 function_mode_count = torch._C._len_torch_function_stack
 has_storage = torch._C._has_storage
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

@@ -22,6 +22,7 @@ from .lazy_logits import Projection, lazy_linear
 logger = logging.getLogger("transformer_kernels")
 
 _FEWEST_LOGITS = 2**16  # fewer do not repay the Python that puts them off
+_NEW_HEAD = "its output layer is new, so call accelerate again"
 
 
 class _Call(threading.local):
@@ -29,6 +30,7 @@ class _Call(threading.local):
 
     def __init__(self) -> None:
         self.head: nn.Module | None = None
+        self.is_compiled = False
         self.saved_tensor_hooks: Any = None
         self.projections: list[Projection] = []
 
@@ -75,6 +77,8 @@ def _obstacle(modules: list[Any]) -> str | None:
     head = modules[-1]
     if type(head) is not nn.Linear:
         return f"its output layer is a {type(head).__module__}.{type(head).__name__}"
+    if not override.is_installed(head) and "forward" not in vars(head):
+        return _NEW_HEAD
     if not override.is_overridden(head):
         return "another tool has replaced its output layer's forward"
     # A hook may want the logits or their gradient, or take the weight away once the layer is done.
@@ -90,7 +94,7 @@ def _model_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return type(model).forward(model, *args, **kwargs)
     if kwargs.get("labels") is None and not (len(args) > 1 and _has_labels(model, args)):
         return type(model).forward(model, *args, **kwargs)
-    return _forward_with_labels(model, args, kwargs)
+    return _forward_with_labels(model, args, kwargs, torch.compiler.is_compiling())
 
 
 def _has_labels(model: Any, args: tuple[Any, ...]) -> bool:
@@ -99,8 +103,8 @@ def _has_labels(model: Any, args: tuple[Any, ...]) -> bool:
 
 
 @torch.compiler.disable(recursive=False)
-def _forward_with_labels(model: Any, args: Any, kwargs: Any) -> Any:
-    outer = _begin(model)
+def _forward_with_labels(model: Any, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+    outer = _begin(model, is_compiled)
     try:
         return type(model).forward(model, *args, **kwargs)
     finally:
@@ -108,15 +112,15 @@ def _forward_with_labels(model: Any, args: Any, kwargs: Any) -> Any:
 
 
 @torch.compiler.disable
-def _begin(model: Any) -> dict[str, Any]:
+def _begin(model: Any, is_compiled: bool) -> dict[str, Any]:
     outer, modules = dict(vars(_call)), _modules_on(model, model._loss_head_path)
     reason = _obstacle(modules)
     if not reason and not hasattr(modules[-1], "_defers_logits"):
-        reason = "its output layer is new, so call accelerate again"
+        reason = _NEW_HEAD
     if reason:
         _log_unfused(type(model).__name__, reason)
     _call.head, _call.projections = None if reason else modules[-1], []
-    _call.saved_tensor_hooks = torch_internals.saved_tensor_hooks()
+    _call.is_compiled, _call.saved_tensor_hooks = is_compiled, torch_internals.saved_tensor_hooks()
     return outer
 
 
@@ -153,5 +157,6 @@ def _lazy_logits(head: nn.Linear, input: Tensor) -> Tensor | None:
     if routing.choose("linear_cross_entropy", input, weight, bias) == "torch":
         return None
     logits = lazy_linear(input, weight, bias, is_lent=torch_internals.is_under_fsdp(head))
+    logits.projection.may_sync = not _call.is_compiled
     _call.projections.append(logits.projection)
     return logits

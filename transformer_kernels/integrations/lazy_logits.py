@@ -5,6 +5,7 @@ bias and a soft cap give more lazy logits, and `F.cross_entropy` of those is the
 other op computes the values, below autograd, so its result and gradients are the stock ones.
 """
 
+import contextlib
 import dataclasses
 import math
 import weakref
@@ -18,10 +19,9 @@ from torch import Tensor
 from .. import ops
 from ..backends import torch_internals
 from ..backends.products import as_matrix
-from ..ops import autocast
+from ..ops import autocast, routing
 from ..ops.linear_cross_entropy import projected_loss
 from ..ops.registration import is_last_backward, torch_gradients
-from ..ops.routing import PLAIN_TYPES
 
 aten = torch.ops.aten
 
@@ -62,7 +62,7 @@ class Projection:
         self.checksum = _checksum(self.weight) if is_shared else None
         self.is_shared = is_shared
         self.is_captured = input.is_cuda and torch.cuda.is_current_stream_capturing()
-        self.may_fuse = True
+        self.may_fuse = self.may_sync = True
         self.is_fused = False
         self.is_watched = False  # someone wants the gradient of the logits themselves
 
@@ -137,6 +137,7 @@ class LazyLogits(Tensor):
             self = torch_internals.wrapper_subclass(
                 cls, like.shape, dtype=like.dtype, device=projection.input.device
             )
+        torch_internals.forbid_data_pointer(self)  # native code gets an error, and not null
         self.projection, self.source, self.formula = projection, source, formula
         return self
 
@@ -153,7 +154,10 @@ class LazyLogits(Tensor):
             if func is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
             if func in _READERS and isinstance(args[0], LazyLogits):
-                return func(_read(args[0]), *args[1:], **kwargs)
+                values = _read(args[0]).requires_grad_(args[0].requires_grad)
+                return func(values, *args[1:], **kwargs)
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                return _set_data(*args)
             if _watches_gradient(func, args, kwargs):
                 torch_internals.map_only(LazyLogits, _watch, (args, kwargs))
             return func(*args, **kwargs)
@@ -230,6 +234,13 @@ def _read(logits: LazyLogits, is_written: bool = False) -> Tensor:
     return values.as_strided(logits.shape, logits.stride(), logits.storage_offset())
 
 
+def _set_data(tensor: LazyLogits, data: Tensor) -> None:
+    values = _Values(data.detach().clone(memory_format=torch.contiguous_format).detach)
+    values.get(keep=True)
+    tensor.data = LazyLogits(data, tensor.projection, values, None)
+    tensor.source = values
+
+
 def _deferred(func: Any, logits: LazyLogits, *args: Any, **kwargs: Any) -> LazyLogits | None:
     """The op's result, if it can wait too."""
     shape, formula, source = logits.shape, logits.formula, logits.source
@@ -268,7 +279,7 @@ def _deferred(func: Any, logits: LazyLogits, *args: Any, **kwargs: Any) -> LazyL
 
 def _is_bias(other: Any, logits: LazyLogits) -> bool:
     return (
-        type(other) in PLAIN_TYPES
+        type(other) in routing.PLAIN_TYPES
         and other.is_floating_point()
         and other.device == logits.device
         and 0 < other.dim() <= logits.dim()
@@ -310,18 +321,19 @@ def _fused_loss(
     if (target.dtype, target.shape, target.device) != (torch.int64, input.shape[:1], input.device):
         return None
     biases = [bias.flatten().to(formula.input.dtype) for bias in formula.biases]
-    loss = projected_loss(
-        as_matrix(formula.input),
-        formula.weight,
-        sum(biases[1:], biases[0]) if biases else None,
-        target,
-        None,
-        reduction,
-        ignore_index,
-        label_smoothing,
-        formula.softcap(),
-        autocast.result_dtype("nll_loss", input, input.dtype),
-    )
+    with contextlib.nullcontext() if projection.may_sync else routing.capturing():
+        loss = projected_loss(
+            as_matrix(formula.input),
+            formula.weight,
+            sum(biases[1:], biases[0]) if biases else None,
+            target,
+            None,
+            reduction,
+            ignore_index,
+            label_smoothing,
+            formula.softcap(),
+            autocast.result_dtype("nll_loss", input, input.dtype),
+        )
     projection.is_fused = True
     if not loss.requires_grad:
         return loss

@@ -40,6 +40,9 @@ _MOST_LOGITS = {"cpu": 2**23, "cuda": 2**28}  # a CPU's chunk should stay in its
 _FEWEST_ROWS = {"cpu": (256, 512), "cuda": (512, 2048)}
 # Finding the ignored rows makes the host wait for a GPU, which fewer multiplications do not repay.
 _WORTH_A_SYNC = 2**35
+# cuBLAS's fastest 16-bit products need rows that start on 16 bytes, which those of GPT-2's 50,257
+# logits do not. So classes of zeros are added, where there are enough rows to repay the copy.
+_ALIGNMENT, _WORTH_ALIGNING = 8, 256
 
 
 def linear_cross_entropy(
@@ -192,17 +195,23 @@ def linear_cross_entropy_rows(
         zeros = input.new_zeros(matrix.shape) if wants_matrix else None
         return losses, grad_input, zeros, grad_bias
     step = _chunk_rows(input, classes, wants_matrix)
+    is_16_bit = input.dtype != torch.float32
+    if backend == "triton" and is_16_bit and rows >= _WORTH_ALIGNING and classes % _ALIGNMENT:
+        gap = -classes % _ALIGNMENT
+        matrix, bias = (
+            F.pad(matrix, (0, 0, 0, gap)),
+            None if bias is None else F.pad(bias, (0, gap)),
+        )
     sum_dtype = input.dtype if step == rows else torch.float32
     grad_matrix = input.new_empty(matrix.shape, dtype=sum_dtype) if wants_matrix else None
     target, grad_losses = target.contiguous(), layout.contiguous(grad_losses)
-    scratch = input.new_empty((step, classes))
+    scratch = input.new_empty((step, matrix.size(0)))
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         logits = products.product(backend, input[chunk], matrix.t(), bias, scratch[: rows - start])
-        grad_logits, upstream = (
-            (None, None) if grad_losses is None else (logits, grad_losses[chunk])
-        )
-        inputs = (logits, target[chunk], weight, upstream, label_smoothing, ignore_index, softcap)
+        real = logits[:, :classes]  # the rest stay zero, which is also their gradient
+        grad_logits, upstream = (None, None) if grad_losses is None else (real, grad_losses[chunk])
+        inputs = (real, target[chunk], weight, upstream, label_smoothing, ignore_index, softcap)
         kernels(backend).cross_entropy(losses[chunk], grad_logits, *inputs)
         if grad_input is not None:
             products.product(backend, logits, matrix, out=grad_input[chunk])
@@ -210,10 +219,10 @@ def linear_cross_entropy_rows(
             write = products.add_product if start else products.wide_product
             write(backend, grad_matrix, logits.t(), input[chunk])
         if grad_bias is not None:
-            grad_bias += logits.sum(0, dtype=torch.float32)
-    del scratch, logits, grad_logits, inputs  # before the cast takes its own memory
+            grad_bias += real.sum(0, dtype=torch.float32)
+    del scratch, logits, real, grad_logits, inputs, matrix  # before the cast takes its own memory
     if grad_matrix is not None:
-        grad_matrix = grad_matrix.to(input.dtype)
+        grad_matrix = grad_matrix[:classes].to(input.dtype)
     return losses, grad_input, grad_matrix, grad_bias
 
 

@@ -16,7 +16,7 @@ from .rows import load, online_softmax, parameter, row_tiling, store, sum_of_row
 
 @triton.jit
 def _capped(logits: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    if SOFTCAP:
+    if SOFTCAP > 0:
         logits = SOFTCAP * tanh(logits * (1 / SOFTCAP))
     return logits
 
@@ -33,6 +33,7 @@ def cross_entropy_kernel(
     ignore_index: tl.int64,
     num_rows: tl.int64,
     CLASSES: tl.constexpr,
+    GAP: tl.constexpr,
     SMOOTHS: tl.constexpr,
     SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -41,6 +42,10 @@ def cross_entropy_kernel(
 ) -> None:
     rows, columns = tile_rows(tl.program_id(0), ROWS), tl.arange(0, BLOCK)[None, :]
     shape = (num_rows, CLASSES)
+    if GAP > 0:  # between one row's end and the next one's start
+        logits_ptr += rows * GAP
+        if grad_logits_ptr is not None:
+            grad_logits_ptr += rows * GAP
     target = tl.load(target_ptr + rows, rows < num_rows, 0)
     counted = (rows < num_rows) & (target != ignore_index)
     in_range = (target >= 0) & (target < CLASSES)
@@ -57,7 +62,7 @@ def cross_entropy_kernel(
     offsets, weights = tl.zeros((ROWS, 1), tl.float32), tl.zeros((1, 1), tl.float32)
     for start in range(0, CLASSES, BLOCK):
         at = start + columns
-        if SOFTCAP:
+        if SOFTCAP > 0:
             logits = _capped(load(logits_ptr, rows, at, shape), SOFTCAP)
             logits = tl.where(at < CLASSES, logits, -float("inf"))
         else:
@@ -83,18 +88,19 @@ def cross_entropy_kernel(
             grad -= tl.where(at == target, target_mass, 0.0)
             if SMOOTHS:
                 grad -= spread * parameter(weight_ptr, at, CLASSES, 1.0)
-            if SOFTCAP:
+            if SOFTCAP > 0:
                 grad *= 1 - logits * logits * (1 / (SOFTCAP * SOFTCAP))
             store(grad_logits_ptr, rows, at, shape, tl.where(counted, grad * upstream, 0.0))
 
 
 @functools.cache
-def _prepared(classes: int, smooths: bool, softcap: float) -> Kernel:
+def _prepared(classes: int, gap: int, smooths: bool, softcap: float) -> Kernel:
     tiling = row_tiling(classes, widest=4096)
     return Kernel(
         cross_entropy_kernel,
         asserts=True,
         CLASSES=classes,
+        GAP=gap,
         SMOOTHS=smooths,
         SOFTCAP=softcap,
         **tiling,
@@ -113,7 +119,8 @@ def cross_entropy(
     softcap: float,
 ) -> None:
     rows, classes = logits.shape
-    prepared = _prepared(classes, label_smoothing > 0, softcap)
+    gap = logits.stride(0) - classes if rows > 1 else 0
+    prepared = _prepared(classes, gap, label_smoothing > 0, softcap)
     tensors = (losses, grad_logits, logits, target, class_weight, grad_losses)
     programs = ceil_div(rows, prepared.constants["ROWS"])
     prepared.launch(programs, tensors, None, label_smoothing, ignore_index, rows)

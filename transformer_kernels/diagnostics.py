@@ -224,7 +224,7 @@ def _decode_attention(random: Random, seed: int) -> Case:
     return inputs, ours, exact
 
 
-_CASES = {
+_CASES: dict[str, Callable[[Random, int], Case]] = {
     "softmax": _softmax,
     "add_layer_norm": _layer_norm,
     "add_rms_norm": _rms_norm,

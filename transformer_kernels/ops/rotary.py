@@ -74,11 +74,12 @@ def rotary_forward(
     transposed: bool,
 ) -> tuple[Tensor, Tensor]:
     dim = query.size(-1)
-    outs = layout.empty_heads(query, dim), layout.empty_heads(key, dim)
-    step = 1 if has_data(outs[0]) else -1  # the kernel's first output must not be empty
-    if has_data(outs[::step][0]):
-        inputs = map(layout.unit_stride, (*(query, key)[::step], cos, sin))
-        kernels(backend).rotary(*outs[::step], *inputs, interleaved, transposed)  # type: ignore[call-arg]
+    outs = out_query, out_key = layout.empty_heads(query, dim), layout.empty_heads(key, dim)
+    if not has_data(out_query):  # the kernel's first output must not be empty
+        out_query, out_key, query, key = out_key, out_query, key, query
+    if has_data(out_query):
+        query, key, cos, sin = map(layout.unit_stride, (query, key, cos, sin))
+        kernels(backend).rotary(out_query, out_key, query, key, cos, sin, interleaved, transposed)
     return outs
 
 

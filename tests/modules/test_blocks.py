@@ -115,6 +115,10 @@ def assert_same_derivatives(ours, theirs, leaves, tolerance):
         assert (found - expected).norm() < tolerance * expected.norm()
 
 
+def appender(items):
+    return lambda *more: items.extend(more)
+
+
 def featured_branch(features, p):
     """With its input and its leaves. `features` is words, such as "joint rotary packed"."""
     leaves, words = [], features.split()
@@ -182,7 +186,7 @@ def test_the_node_equals_its_ops_in_other_layouts(features, mode):
     adapters = [adapter and next(taken) for adapter in branch.adapters]
     heads = [], []
     branches = [
-        branch._replace(keys_and_values=each) if "attention" in features else branch
+        branch._replace(store=appender(each)) if "attention" in features else branch
         for each in heads
     ]
     with autocast(mode == "autocast"):
@@ -209,7 +213,7 @@ def test_lora_adds_its_scaled_product():
 def test_a_step_after_a_cache_equals_the_last_row(training):
     branch, x, _ = featured_branch("attention rotary normed", 0.0)
     heads, (cos, sin, _) = [], branch.rotary
-    expected = residual_block(branch._replace(keys_and_values=heads), x)[0][:, -1:]
+    expected = residual_block(branch._replace(store=appender(heads)), x)[0][:, -1:]
 
     def cache(*new):
         pairs = zip(heads, new, strict=True)

@@ -22,6 +22,7 @@ class Batch:
         self.packing: Packing | None = None
         self.memory_packing: Packing | None = None
         self.own = self.cross = Visibility(None, None, False, None, None, True)
+        self.has_built_masks = False  # whether the layers' own arguments hold the masks
         self.is_split = False  # whether each row of the batch holds several sequences
         self.shares = True  # False if a layer may run again in backward, and so must keep nothing
         self._kept: list[tuple[Any, Any, Any]] = []

@@ -135,7 +135,7 @@ def _stack_forward(stack: Any, /, *args: Any, **kwargs: Any) -> Any:
         out = stock(stack, *args, **kwargs)
     else:
         given, keywords = list(args), {**kwargs, KEYWORD: run}
-        if run.is_whole:
+        if run.is_whole and not run.batch.has_built_masks:
             # Transformers hands on a mask of four dimensions as it is, and builds none.
             for name in (fusion.layout.mask, _MEMORY_MASK):
                 if name in fusion.names[: len(given)]:
@@ -155,7 +155,8 @@ def _stack_forward(stack: Any, /, *args: Any, **kwargs: Any) -> Any:
                 f"{type(stack).__name__} did not call its last layer; call tk.restore(model)"
             )
         is_zeroed = run.batch.packing is not None and not fusion.layout.norm_first
-        if run.batch.padding is None or (is_zeroed and run.is_whole):
+        is_unpadded = run.batch.padding is None and not run.batch.has_built_masks
+        if is_unpadded or (is_zeroed and run.is_whole):
             return out
     return _zero_padding(out, mask) if stack.skip_padding and _is_padding(mask) else out
 
@@ -255,6 +256,9 @@ def _batch(
             return None
         shape = tuple(tokens.shape[:2])
     batch = Batch(layout.is_causal(stack), shape)
+    if layout.needs_built_masks(stack, arguments):
+        batch.has_built_masks = True
+        return batch
     memory, has_cache = arguments.get("encoder_hidden_states"), layout.has_cache(stack, arguments)
     mask, memory_mask = arguments.get(layout.mask or ""), arguments.get(_MEMORY_MASK)
     memory_mask = None if memory is None else memory_mask

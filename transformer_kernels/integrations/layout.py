@@ -75,6 +75,10 @@ class Layout:
         wanted = arguments.get("use_cache")
         return bool(getattr(stack.config, "use_cache", False) if wanted is None else wanted)
 
+    def needs_built_masks(self, stack: Any, arguments: Arguments) -> bool:
+        """Whether `steps` reads the masks that the stack builds, as it must after a cache."""
+        return False
+
     def may_pack(self, stack: Any, arguments: Arguments) -> bool:
         """Whether the steps of this call can work on packed rows."""
         return True

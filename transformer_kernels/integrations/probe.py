@@ -59,7 +59,8 @@ def _compare(twin: Any, layout: Layout) -> Fusion | str:
     layers, examples = layers_of(twin, layout), layout.examples(twin)
     names = parameter_names(twin), parameter_names(layers[0])
     fusion = Fusion(layout, tuple(map(Template.of, layers)), *names, splits=False)
-    expected = [twin(**example)[0] for example in examples]
+    # A call adds to the cache that it is given.
+    expected = [twin(**copy.deepcopy(example))[0] for example in examples]
     restarted = _with_restarts(examples[0]) if "position_ids" in fusion.names else None
     expected_restarted = None if restarted is None else twin(**restarted)[0]
     fused_stack.install(twin, fusion)

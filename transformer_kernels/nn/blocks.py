@@ -6,8 +6,7 @@ A child is fused only while it is stock. Otherwise it is called, just where torc
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from .. import ops
 from ..ops.blocks import residual_block
@@ -29,8 +28,12 @@ def dropout(module: Any, x: Tensor) -> Tensor:
 
 
 def run_steps(x: Tensor, steps: Sequence[Step], norm_first: bool) -> Tensor:
-    """With `norm_first`, each norm joins the addition of the step before it."""
-    if not torch.is_grad_enabled() and tiny.is_tiny(x):
+    """With `norm_first`, each norm joins the addition of the step before it.
+
+    In training, an RMS norm stays with its own block unless it could take in a dropout too. That
+    block then keeps the norm's input alone, and the large models that use one are short of memory.
+    """
+    if not is_grad_enabled() and tiny.is_tiny(x):
         out = tiny.encoder_layers(x, steps, norm_first)
         if out is not None:
             return out
@@ -39,6 +42,10 @@ def run_steps(x: Tensor, steps: Sequence[Step], norm_first: bool) -> Tensor:
     input, before = (x, first) if first is None or isinstance(first, Norm) else (first(x), None)
     for index, (branch, rate, norm) in enumerate(steps, 1):
         after: Any = norm if not norm_first else steps[index][2] if index < len(steps) else None
+        if norm_first and isinstance(after, Norm) and after.rms and not rate and is_grad_enabled():
+            input = x = residual_block(branch, input, x, rate, None, False, seeds, before)[0]
+            before = after
+            continue
         if isinstance(after, Norm):
             input, total = residual_block(branch, input, x, rate, after, norm_first, seeds, before)
         else:

@@ -83,10 +83,9 @@ def attention_backward(
     )
     if is_spread:
         grads = _gathered(branch, grads)
-    if branch.keys_and_values is not None:
-        for index, grad in enumerate(grad_key_and_value):
-            if grad is not None:
-                key_and_value(branch, shape, grads)[index].add_(grad)
+    for index, grad in enumerate(grad_key_and_value):
+        if grad is not None:
+            key_and_value(branch, shape, grads)[index].add_(grad)
     if branch.rotary is not None:
         _turn(options, shape, grads, transposed=True)
     for index, statistics in norm_stats.items():

@@ -230,7 +230,7 @@ def _gradients_op_by_op(
         again = with_further_tensors(again, dict(zip(further, rest[2 * count :], strict=True)))
         heads: list[Tensor] = []
         if type(again) is AttentionBranch:
-            again = again._replace(memory=memory, keys_and_values=heads)
+            again = again._replace(memory=memory, store=lambda *pair: heads.extend(pair))
         after = None if norm is None else norm._replace(weight=gain, bias=shift)
         residual = input if shares_input and norm is not None else residual
         # The default route might choose torch's fused attention, which has its own dropout.

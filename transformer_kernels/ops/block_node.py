@@ -37,7 +37,7 @@ def block_forward(
 ) -> tuple[Any, ...]:
     """`given` is the input, the memory, the weights, the biases and the `further_tensors`.
 
-    Returns the output, the sum, the key and the value if the branch asks for them, and the copies
+    Returns the output, the sum, the key and the value if the branch stores them, and the copies
     that were made of the input and the memory. A second derivative reaches those two through their
     copies, so that the originals need not be kept. Without `ctx`, nothing is kept.
     """
@@ -76,7 +76,7 @@ def block_forward(
     kept: Sequence[Any]
     if is_attention:
         hidden, kept, attended = attention_forward(options, shape, projected, training)
-        if branch.keys_and_values is not None:
+        if branch.store is not None:
             heads = key_and_value(branch, shape, attended)
     elif is_gated:
         hidden, kept = gate_forward(options, projected, training), projected
@@ -115,9 +115,8 @@ def block_forward(
     learns_output = given[1 + count].requires_grad or (lows and lows[-1] is not None)
     if is_attention and (memory is not None or heads[0] is not None):
         # The node must hold neither an input that it has copied, nor its own outputs.
-        emptied = None if heads[0] is None else []
         stand_in = None if memory is None else torch.empty(memory.shape, device="meta")
-        options = options._replace(branch=branch._replace(memory=stand_in, keys_and_values=emptied))
+        options = options._replace(branch=branch._replace(memory=stand_in, store=None))
     ctx.options, ctx.out_dtype, ctx.pin, ctx.is_gated = options, out.dtype, thread.pin, is_gated
     ctx.set_materialize_grads(False)
     named = (  # as `block_backward.Kept`

@@ -70,8 +70,8 @@ def residual_block(
         results = apply_block(options, residual, *norms, *operands, *further.values())
     else:
         results = block_forward(None, options, residual, *norms, *operands)
-    if kind is AttentionBranch and fused.keys_and_values is not None:
-        fused.keys_and_values.extend(results[2:4])
+    if kind is AttentionBranch and fused.store is not None:
+        fused.store(*results[2:4])
     return results[:2]
 
 

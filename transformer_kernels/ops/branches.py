@@ -104,8 +104,8 @@ class AttentionBranch(NamedTuple):
     key_norm: Norm | None = None
     rotary: Rotary | None = None
     softcap: float | None = None
-    # Receives this call's keys and values, each (..., kv_heads, dim), as they are attended to.
-    keys_and_values: list[Tensor] | None = None
+    # Is given this call's key and value, each (..., kv_heads, dim), as they are attended to.
+    store: Callable[[Tensor, Tensor], object] | None = None
     # From this call's keys and values to all that it attends to, as (batch, kv_heads, length, dim).
     # The masks cover all of those, and the rows must not be packed.
     cache: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
@@ -124,8 +124,8 @@ class AttentionBranch(NamedTuple):
             query, key = self._turned(query, key, self.rotary)
         if self.transform is not None:
             query, key = self.transform(query, key)
-        if self.keys_and_values is not None:
-            self.keys_and_values.extend((key, value))
+        if self.store is not None:
+            self.store(key, value)
         return _project_out(self, self.attend(query, key, value).flatten(-2))
 
     def _turned(self, query: Tensor, key: Tensor, tables: Rotary) -> tuple[Tensor, Tensor]:

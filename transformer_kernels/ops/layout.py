@@ -34,7 +34,7 @@ def empty_heads(like: Tensor, dim: int) -> Tensor:
     by_batch, by_head, by_token, _ = like.stride()
     if by_head >= by_token:
         return like.new_empty(batch, heads, length, dim)
-    if 0 < by_batch < by_token:
+    if batch != 1 and 0 < by_batch < by_token:
         strides = (heads * dim, dim, batch * heads * dim, 1)
     else:
         strides = (length * heads * dim, dim, heads * dim, 1)

@@ -1,5 +1,5 @@
 """The layouts of Hugging Face models. Importing a module here registers those that it defines."""
 
-from . import encoders
+from . import decoders, encoders
 
-__all__ = ["encoders"]
+__all__ = ["decoders", "encoders"]

@@ -2,8 +2,9 @@
 
     python -m benchmarks.host_time
 
-The ops run on small CPU tensors, and every kernel is replaced by a function that does nothing. What
-remains is what a GPU waits for before each launch: checks, routing, allocation and autograd.
+The ops run on small CPU tensors, and each compiled kernel's launcher is replaced by a function that
+does nothing. What remains is what a GPU waits for before each launch: checks, routing, allocation,
+autograd, and finding the binary and its arguments. A GPU's own allocator is a little slower.
 A model starts the autograd engine once for many ops, so the backward pass is also timed in a chain.
 """
 
@@ -20,13 +21,15 @@ import torch
 from torch import Tensor
 
 import transformer_kernels as tk
-from transformer_kernels.backends import cpp, products, tables
-from transformer_kernels.backends.interface import Kernels
+from transformer_kernels import backends
+from transformer_kernels.backends import tables
+from transformer_kernels.backends.triton.launch import Kernel
 from transformer_kernels.tuning import crossovers
 
 CALLS, ROUNDS, LINKS = 100, 100, 10
 SQUARE, VECTOR, HEADS = (16, 16), (16,), (2, 2, 8, 16)
-TABLE = torch.ones(1, *HEADS[2:])
+TABLE = torch.ones(1, *HEADS[2:], dtype=torch.bfloat16)
+_random = functools.partial(torch.randn, dtype=torch.bfloat16)
 LABELS = torch.zeros(16, dtype=torch.int64)
 CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "attention": (tk.scaled_dot_product_attention, [HEADS] * 3),
@@ -42,16 +45,26 @@ CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
 
 
 @contextlib.contextmanager
-def launches_left_out() -> Iterator[list[None]]:
-    """The default route, under a table in which ours always wins. Yields one entry a launch."""
-    launches: list[None] = []
-    names = ["product", *(name for name in vars(Kernels) if not name.startswith("_"))]
-    kinds = [*crossovers.kinds(torch.device("cpu")), products.cpu_kind(torch.float32)]
+def launches_left_out() -> Iterator[list[Kernel]]:
+    """Triton's route, under a table in which ours always wins. Yields the kernels reached."""
+    reached: list[Kernel] = []
+
+    def prepare_nothing(kernel: Kernel, key: Any, *_: Any) -> None:
+        reached.append(kernel)
+        kernel._binaries[key] = (lambda *_: None, (None,) * 5, (), (-1).__int__, abs)
+
+    def only_triton(name: str, *_: Any) -> str | None:
+        return None if name == "triton" else "left out"
+
     measured = tables.table_for(-1)
-    with mock.patch.multiple(cpp, **dict.fromkeys(names, lambda *_: launches.append(None))):
-        tables.install(-1, tables.Table(wins={kind: [0, None] for kind in kinds}))
+    wins: Any = {kind: [0, None] for kind in crossovers.kinds(torch.device("cuda"))}
+    with (
+        mock.patch.object(Kernel, "_launch_publicly", prepare_nothing),
+        mock.patch.object(backends, "why_not_on", only_triton),
+    ):
+        tables.install(-1, tables.Table(wins=wins))
         try:
-            yield launches
+            yield reached
         finally:
             tables.install(-1, measured)
 
@@ -77,8 +90,8 @@ def python_calls(call: Callable[[], object]) -> int:
 
 def with_backward(function: Callable[..., Tensor], shapes: list[Any], links: int) -> float:
     """Of one call in a chain, in which each takes the last one's output and its own parameters."""
-    first = torch.randn(shapes[0], requires_grad=True)
-    rest = [[torch.randn(s, requires_grad=True) for s in shapes[1:]] for _ in range(links)]
+    first = _random(shapes[0], requires_grad=True)
+    rest = [[_random(s, requires_grad=True) for s in shapes[1:]] for _ in range(links)]
     leaves = [first, *(leaf for parameters in rest for leaf in parameters)]
     grad = torch.ones_like(function(first, *rest[0]))
     if links > 1 and grad.shape != first.shape:
@@ -88,13 +101,13 @@ def with_backward(function: Callable[..., Tensor], shapes: list[Any], links: int
         out = first
         for parameters in rest:
             out = function(out, *parameters)
-        torch.autograd.grad(out, leaves, grad)
+        torch.autograd.grad(out, leaves, grad, allow_unused=True)
 
     return microseconds(step) / links
 
 
 def report(name: str, function: Callable[..., Tensor], shapes: list[Any]) -> None:
-    call = functools.partial(function, *(torch.randn(shape) for shape in shapes))
+    call = functools.partial(function, *(_random(shape) for shape in shapes))
     times = microseconds(call), *(with_backward(function, shapes, n) for n in (1, LINKS))
     print(f"{name:24}", *(f"{each:15.1f}" for each in times), f"{python_calls(call):15}")
 
@@ -102,11 +115,11 @@ def report(name: str, function: Callable[..., Tensor], shapes: list[Any]) -> Non
 def main() -> None:
     columns = ("forward, µs", "with backward", "in a chain", "Python calls")
     print(" " * 24, *(f"{column:>15}" for column in columns))
-    with launches_left_out() as launches:
+    with launches_left_out() as reached:
         for name, (function, shapes) in CASES.items():
-            launches.clear()
+            reached.clear()
             report(name, function, shapes)
-            assert launches, f"{name} did not reach a kernel"
+            assert reached, f"{name} did not reach a kernel"
     report("torch.neg, for scale", torch.neg, [SQUARE])
 
 

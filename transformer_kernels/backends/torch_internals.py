@@ -36,6 +36,7 @@ subclass_functions_disabled = torch._C.DisableTorchFunctionSubclass
 wrapper_subclass = Tensor._make_wrapper_subclass
 
 REPLICATE = "_replicate_for_data_parallel"
+_NO_CHILDREN: dict[str, Any] = {"_modules": {}}
 
 
 def mode_obstacle() -> str | None:
@@ -169,6 +170,38 @@ def without_hooks(modules: Sequence[Any]) -> list[Any]:
         )
         found.append(None if is_hooked else module)
     return found
+
+
+def original_class(module: torch.nn.Module) -> type:
+    """Its class, or the one that it had before `fully_shard`."""
+    cls = type(module)
+    is_sharded = cls.__bases__[0].__name__ == "FSDPModule"
+    return cls.__bases__[1] if is_sharded else cls
+
+
+def plain_descendants(root: torch.nn.Module, slots: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """The root and the module in each slot, and the indices of those that need a closer look.
+
+    A slot is the parent's index, a name, a class, that one's `forward`, and a count of children.
+    A module is plain if it has the last three and no hook. One call serves a whole layer.
+    """
+    modules, children, unusual = [root], [root._modules], []
+    for parent, name, cls, forward, count in slots:
+        module = children[parent].get(name)
+        state = _NO_CHILDREN if module is None else module.__dict__
+        if (
+            type(module) is not cls
+            or cls.forward is not forward
+            or len(state["_modules"]) != count
+            or state["_forward_hooks"]
+            or state["_forward_pre_hooks"]
+            or state["_backward_hooks"]
+            or state["_backward_pre_hooks"]
+        ):
+            unusual.append(len(modules))
+        modules.append(module)
+        children.append(state["_modules"])
+    return modules, unusual
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

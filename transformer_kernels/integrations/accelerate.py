@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections import Counter
 from typing import Any, TypeVar
 
@@ -21,9 +22,9 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     """Run `model`'s modules on the fused kernels, in place, and return it.
 
     Torch's modules get the `forward` of their `tk.nn` subclass, and other modules our attention
-    where they call `F.scaled_dot_product_attention`. Classes, parameters, hooks and configs stay as
-    they are. With `skip_padding`, encoder and decoder stacks do no work for padded positions, whose
-    outputs become zero.
+    where they call `F.scaled_dot_product_attention`. The layers of known Hugging Face models run as
+    fused blocks. Classes, parameters, hooks and configs stay as they are. With `skip_padding`,
+    encoder and decoder stacks do no work for padded positions, whose outputs become zero.
 
     What was replaced, and what was left and why, goes to the `transformer_kernels` logger at level
     INFO, and with `verbose` to standard error.
@@ -33,31 +34,45 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     if _has_transformers():
         from . import huggingface
 
-        for module in model.modules():
-            outcomes.update(huggingface.fuse_stack(module))
+        outcomes.update(huggingface.fuse_stacks(model))
     outcomes.update(filter(None, map(_accelerate_module, model.modules())))
+    if _has_transformers():
+        for module in huggingface.attention_modules(model):
+            if not (hasattr(module, "_recorded") or override.obstacle(module)):
+                override.annotate(module, _recorded=None)
     if "transformers.modeling_utils" in sys.modules:
         from . import fused_loss
 
         outcomes.update(filter(None, map(fused_loss.install, model.modules())))
     lines = [f"{verb} {count} x {what}" for (verb, what), count in outcomes.items()]
     lines.sort(key=lambda line: line.startswith("left"))
-    stacks = _stacks(model)
-    fused: list[Any] = [module for module in model.modules() if "_fusion" in vars(module)]
-    if skip_padding:
-        for stack in stacks + fused:
-            stack.skip_padding = True
-    if skip_padding and not (stacks or fused):
-        lines.append(
-            "skip_padding has no effect: it needs a TransformerEncoder or TransformerDecoder"
-        )
-    elif skip_padding and not all(Layers(stack).is_fused for stack in stacks):
-        lines.append("padding is zeroed but not skipped in a stack with hooked or custom parts")
+    if skip_padding and (remark := _skip_padding(model, lines)):
+        lines.append(remark)
     for line in lines or ["found nothing to replace"]:
         logger.info("accelerate: %s", line)
         if verbose:
             print(f"accelerate: {line}", file=sys.stderr)
     return model
+
+
+def _skip_padding(model: nn.Module, lines: list[str]) -> str | None:
+    """Sets it on each stack. Returns the report's line, if there is one to give."""
+    stacks = _stacks(model)
+    fused: list[Any] = [module for module in model.modules() if "_fusion" in vars(module)]
+    for stack in stacks + fused:
+        stack.skip_padding = True
+    if not stacks and not any(stack.main_input_name == "input_ids" for stack in fused):
+        reasons = [line for line in lines if " x the layers of " in line]
+        remark = "skip_padding has no effect: " + (
+            reasons[0]
+            if reasons
+            else "it needs a TransformerEncoder, a TransformerDecoder or a Hugging Face text model"
+        )
+        warnings.warn(remark, stacklevel=3)
+        return remark
+    if not all(Layers(stack).is_fused for stack in stacks):
+        return "padding is zeroed but not skipped in a stack with hooked or custom parts"
+    return None
 
 
 def restore(model: Model) -> Model:
@@ -101,7 +116,7 @@ def _accelerate_module(module: nn.Module) -> tuple[str, str] | None:
             return "left", f'the attention of {name}: it is "{implementation}", not "sdpa"'
         if reason := override.obstacle(module) or sdpa.obstacle(module):
             return "left", f"the attention of {name}: {reason}"
-        override.install(module, sdpa.forward)
+        override.install(module, sdpa.forward, _recorded=None)
         return "replaced", f"the attention of {name}"
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return None  # attention's `out_proj`, which its parent runs

@@ -103,3 +103,14 @@ def _padded_visibility(padding: Tensor | None, is_causal: bool, lowest: float | 
 def can_count(padding: Tensor) -> bool:
     """Whether a packing can be made now. Compiled code takes its size as a symbol."""
     return can_read_values(padding) or (torch.compiler.is_compiling() and not mode_obstacle())
+
+
+def packs_under_window(mask: Tensor, window: int | None) -> bool:
+    """A window counts the padding between two tokens, and packed rows have none."""
+    if window is None or window >= mask.size(1):
+        return True
+    if not can_read_values(mask):
+        return False
+    is_token = (mask != 0).to(torch.int8)
+    starts = (is_token.diff() == 1).sum(1) + is_token[:, 0]
+    return bool((starts <= 1).all())

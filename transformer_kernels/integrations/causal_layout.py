@@ -11,8 +11,7 @@ from torch import Tensor
 from transformers import cache_utils
 
 from ..ops.branches import Rotary, Visibility
-from ..ops.packing import can_read_values
-from .batch import Batch
+from .batch import Batch, packs_under_window
 from .fused_stack import parameter_names
 from .layout import Arguments, Layout
 
@@ -87,15 +86,8 @@ class CausalLayout(Layout):
         return super().has_cache(stack, arguments)
 
     def may_pack(self, stack: Any, arguments: Arguments) -> bool:
-        """A window counts the padding between two tokens, and packed rows have none."""
-        window, mask = getattr(stack.config, "sliding_window", None), arguments["attention_mask"]
-        if window is None or window >= mask.size(1):
-            return True
-        if not can_read_values(mask):
-            return False
-        is_token = (mask != 0).to(torch.int8)
-        starts = (is_token.diff() == 1).sum(1) + is_token[:, 0]
-        return bool((starts <= 1).all())
+        window = getattr(stack.config, "sliding_window", None)
+        return packs_under_window(arguments["attention_mask"], window)
 
     def examples(self, twin: Any) -> list[Arguments]:
         """Also a step after a cache that the stock code has filled."""

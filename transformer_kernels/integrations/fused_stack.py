@@ -7,6 +7,7 @@ and unpacks. So no packed tensor is ever seen by a hook, a checkpoint or the sta
 
 import functools
 import inspect
+import logging
 import threading
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from ..ops.packing import Packing
 from .batch import Batch, can_count
 from .layout import Arguments, Layout
 from .parts import Parts, Template, user_hooks
+
+logger = logging.getLogger("transformer_kernels")
 
 KEYWORD = "transformer_kernels_pass"
 _MEMORY_MASK = "encoder_attention_mask"
@@ -57,9 +60,8 @@ class Fusion(NamedTuple):
 
 
 class _Thread(threading.local):
-    blind_to: nn.Module | None = None  # the stack whose padded rows its caller will not read
+    pooled: nn.Module | None = None  # the stack whose caller only pools its tokens
     relayed: Any = None  # a pass on its way to a layout's `relay`
-    reads_first = False  # whether that caller reads each sequence's first position, padded or not
 
 
 thread = _Thread()
@@ -71,7 +73,8 @@ class Pass:
     def __init__(self, fusion: Fusion, batch: Batch, layers: dict[Any, tuple[Parts, bool]]) -> None:
         self.fusion, self.batch = fusion, batch
         self.layers = layers  # each one's parts, and whether it leaves its steps to the next
-        self.is_whole = all(parts.obstacle is None for parts, _ in layers.values())
+        reasons = [parts.obstacle for parts, _ in layers.values() if parts.obstacle is not None]
+        self.obstacle = f"in a layer, {reasons[0]}" if reasons else None
         self.pending: list[Step] = []
 
 
@@ -80,13 +83,16 @@ def parameter_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
 
 
-def layers_of(stack: nn.Module, layout: Layout) -> list[Any]:
+def list_of_layers(stack: nn.Module, layout: Layout) -> Any:
     holder: Any = stack
     for name in layout.layers.split("."):
-        holder = children_of(holder).get(name)
-        if holder is None:
-            return []
-    return list(children_of(holder).values())
+        holder = None if holder is None else children_of(holder).get(name)
+    return holder
+
+
+def layers_of(stack: nn.Module, layout: Layout) -> list[Any]:
+    holder = list_of_layers(stack, layout)
+    return [] if holder is None else list(children_of(holder).values())
 
 
 def unwrapped(layer: Any) -> Any:
@@ -105,10 +111,10 @@ def install(stack: nn.Module, fusion: Fusion) -> None:
         override.install(children_of(stack)[fusion.layout.relay], _relay_forward)
 
 
-def takes(stack: Any, kwargs: Arguments) -> bool:
-    """Whether every layer would run fused in this call."""
+def obstacle(stack: Any, kwargs: Arguments) -> str | None:
+    """Why some layer would run as stock in this call, if so."""
     run = _begin(stack, stack._fusion, _named((), (), kwargs))
-    return run is not None and run.is_whole
+    return run if isinstance(run, str) else run.obstacle
 
 
 def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
@@ -131,34 +137,44 @@ def _stack_forward(stack: Any, /, *args: Any, **kwargs: Any) -> Any:
     arguments, stock = _named(fusion.names, args, kwargs), type(stack).forward
     mask = arguments.get(fusion.layout.mask or "")
     run = _begin(stack, fusion, arguments)
-    if run is None:
+    reason = run if isinstance(run, str) else run.obstacle
+    if reason is not None and not torch.compiler.is_compiling():
+        _log_unfused(type(stack).__name__, reason)
+    if isinstance(run, str):
         out = stock(stack, *args, **kwargs)
     else:
-        given, keywords = list(args), {**kwargs, KEYWORD: run}
-        if run.is_whole and not run.batch.has_built_masks:
-            # Transformers hands on a mask of four dimensions as it is, and builds none.
-            for name in (fusion.layout.mask, _MEMORY_MASK):
-                if name in fusion.names[: len(given)]:
-                    given[fusion.names.index(name)] = _no_mask()
-                elif name in fusion.names:
-                    keywords[name] = _no_mask()
-        if fusion.layout.relay is None:
-            out = stock(stack, *given, **keywords)
-        else:
-            thread.relayed = keywords.pop(KEYWORD)
-            try:
-                out = stock(stack, *given, **keywords)
-            finally:
-                thread.relayed = None
-        if run.pending:
-            raise RuntimeError(
-                f"{type(stack).__name__} did not call its last layer; call tk.restore(model)"
-            )
-        is_zeroed = run.batch.packing is not None and not fusion.layout.norm_first
-        is_unpadded = run.batch.padding is None and not run.batch.has_built_masks
-        if is_unpadded or (is_zeroed and run.is_whole):
+        out = _forward_with(run, stack, list(args), kwargs)
+        is_zeroed = run.batch.packing is not None and not (fusion.layout.norm_first or reason)
+        if is_zeroed or (run.batch.padding is None and not run.batch.has_built_masks):
             return out
     return _zero_padding(out, mask) if stack.skip_padding and _is_padding(mask) else out
+
+
+@functools.lru_cache(maxsize=256)
+def _log_unfused(name: str, reason: str) -> None:
+    logger.info("%s runs its own layers in some calls: %s", name, reason)
+
+
+def _forward_with(run: Pass, stack: Any, args: list[Any], kwargs: Arguments) -> Any:
+    layout, names = run.fusion.layout, run.fusion.names
+    if run.obstacle is None and not run.batch.has_built_masks:
+        # Transformers hands on a mask of four dimensions as it is, and builds none.
+        for name in (layout.mask, _MEMORY_MASK):
+            if name in names[: len(args)]:
+                args[names.index(name)] = _no_mask()
+            elif name in names:
+                kwargs[name] = _no_mask()
+    if layout.relay is None:
+        out = type(stack).forward(stack, *args, **kwargs, **{KEYWORD: run})
+    else:
+        thread.relayed = run
+        try:
+            out = type(stack).forward(stack, *args, **kwargs)
+        finally:
+            thread.relayed = None
+    if run.pending:
+        raise RuntimeError(f"{type(stack).__name__} skipped its last layer; call tk.restore(model)")
+    return out
 
 
 def _relay_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -190,56 +206,72 @@ def _zero_padding(out: Any, mask: Any) -> Any:
     return out
 
 
-def _begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | None:
-    """None if the call must run as stock."""
-    layout, config = fusion.layout, stack.config
-    implementation, is_causal = config._attn_implementation, layout.is_causal(stack)
-    if implementation not in ("sdpa", "eager") or mode_obstacle() or has_global_hooks():
-        return None
-    if config.__dict__.get("is_causal") not in (None, is_causal):
-        return None
-    for name, value in arguments.items():
-        if value is not None and name not in fusion.names and name not in _HARMLESS:
-            return None
-    if _is_asked(stack, arguments, "output_attentions") or not layout.accepts(stack, arguments):
-        return None
-    if layout.relay is not None and (
-        torch.compiler.is_compiling()
-        or override.running(children_of(stack)[layout.relay]) is not _relay_forward
-    ):
-        return None
+def _begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
+    """The pass, or the reason why the call must run as stock."""
+    layout, options = fusion.layout, stack.config.__dict__
+    implementation = stack.config._attn_implementation
+    if reason := mode_obstacle() or _call_obstacle(stack, fusion, arguments, implementation):
+        return reason
     outer = layers_of(stack, layout)
-    if len(outer) != len(fusion.templates) or not outer:
-        return None
+    if not 0 < len(outer) <= len(fusion.templates):
+        return "it has other layers than its config describes"
     shows_states = _is_asked(stack, arguments, "output_hidden_states")
     chains = not shows_states and layout.calls_every_layer(stack, arguments)
+    chains = chains and options.get("num_hidden_layers", len(outer)) >= len(outer)
     found, is_watched, is_checkpointed = [], shows_states, False
-    for given, template in zip(outer, fusion.templates, strict=True):
+    for given, template in zip(outer, fusion.templates, strict=False):
         layer = unwrapped(given)
         if override.running(layer) is not _layer_forward:
-            return None
+            return "a layer has been replaced or wrapped"
         parts, hooks = Parts(layer, template), user_hooks(layer)
         checkpoints = layer is not given or _checkpoints(layer)
         is_checkpointed = is_checkpointed or checkpoints
-        is_watched = is_watched or parts.obstacle is not None or not all(map(_is_blind, hooks))
+        is_read = parts.obstacle is not None or not all(map(is_blind, hooks))
+        is_watched = is_watched or is_read or parts.is_recorded(layout.attentions)
         found.append((layer, parts, chains and not (hooks or checkpoints or parts.obstacle)))
     layers = {}
     for index, (layer, parts, is_quiet) in enumerate(found, 1):
         layers[layer] = parts, is_quiet and index < len(found) and found[index][2]
-    if len(layers) != len(found) or (is_checkpointed and arguments.get("cache") is not None):
-        return None
+    if len(layers) != len(found):
+        return "it holds one layer twice"
+    if is_checkpointed and arguments.get("cache") is not None:
+        return "it is given a cache while it checkpoints"
     batch = _batch(stack, fusion, arguments, is_watched, implementation == "eager")
     if batch is None:
-        return None
+        return "its input or mask is not a plain padded batch"
     batch.shares = not is_checkpointed
     return Pass(fusion, batch, layers)
+
+
+def _call_obstacle(
+    stack: Any, fusion: Fusion, arguments: Arguments, implementation: str
+) -> str | None:
+    layout = fusion.layout
+    if implementation not in ("sdpa", "eager"):
+        return f'its attention is "{implementation}"'
+    if has_global_hooks():
+        return "a hook on all modules is registered"
+    for name, value in arguments.items():
+        if value is not None and name not in fusion.names and name not in _HARMLESS:
+            return f"it is given {name}"
+    if _is_asked(stack, arguments, "output_attentions"):
+        return "output_attentions is set"
+    is_causal = stack.config.__dict__.get("is_causal")
+    if is_causal not in (None, layout.is_causal(stack)) or not layout.accepts(stack, arguments):
+        return "its cache or its options are not ones that we fuse"
+    if layout.relay is not None:
+        if torch.compiler.is_compiling():
+            return "it is being compiled"
+        if override.running(children_of(stack)[layout.relay]) is not _relay_forward:
+            return f"its {layout.relay} has been replaced or wrapped"
+    return None
 
 
 def _checkpoints(layer: nn.Module) -> bool:
     return layer.training and layer.__dict__.get("gradient_checkpointing", False)
 
 
-def _is_blind(hook: Any) -> bool:
+def is_blind(hook: Any) -> bool:
     """FSDP's hooks gather weights, and read no hidden state."""
     return getattr(hook, "__module__", "").startswith("torch.distributed")
 
@@ -325,11 +357,22 @@ def _packs(
         return True
     if padding is None:  # nobody sees the memory's padded rows
         return is_worth_a_sync(arguments["encoder_hidden_states"])
-    if is_watched or torch.compiler.is_compiling() or thread.blind_to is not stack:
+    if is_watched or torch.compiler.is_compiling() or thread.pooled is not stack:
         return False
     if not is_worth_a_sync(padding[..., None].expand(-1, -1, stack.config.hidden_size)):
         return False
-    return not (thread.reads_first and padding[:, 0].any())
+    return not _pools_padding(stack, layout, arguments, padding)
+
+
+def _pools_padding(stack: Any, layout: Layout, arguments: Arguments, padding: Tensor) -> bool:
+    """A classifier reads the first position, or a decoder's last that is not the padding token."""
+    if not layout.is_causal(stack):
+        return bool(padding[:, 0].any())
+    ids, pad = arguments.get("input_ids"), stack.config.pad_token_id
+    if ids is None or pad is None:
+        return bool(padding[:, -1].any())
+    last = (torch.arange(ids.size(1), device=ids.device) * (ids != pad)).argmax(1, keepdim=True)
+    return bool(padding.gather(1, last).any())
 
 
 def _layer_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:

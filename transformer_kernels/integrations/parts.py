@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..backends.torch_internals import children_of, hooks_of, parameters_of, without_hooks
+from ..backends.torch_internals import (
+    children_of,
+    hooks_of,
+    parameters_of,
+    plain_descendants,
+    without_hooks,
+)
 from ..nn.override import Override
 from ..ops.branches import AttentionBranch, FeedForwardBranch, LowRank, Norm, Visibility
 
@@ -29,13 +35,13 @@ class Slot(NamedTuple):
     name: str
     cls: type
     forward: Any
+    children: int
 
 
 class Template(NamedTuple):
     cls: type
     slots: tuple[Slot, ...]
     paths: dict[str, int]
-    sizes: tuple[int, ...]  # each module's count of children
 
     @staticmethod
     def of(layer: nn.Module) -> "Template":
@@ -44,10 +50,9 @@ class Template(NamedTuple):
         slots = []
         for path, module in list(modules.items())[1:]:
             parent, _, name = path.rpartition(".")
-            slots.append(Slot(paths[parent], name, type(module), type(module).forward))
-        return Template(
-            type(layer), tuple(slots), paths, tuple(len(children_of(m)) for m in modules.values())
-        )
+            cls, count = type(module), len(children_of(module))
+            slots.append(Slot(paths[parent], name, cls, cls.forward, count))
+        return Template(type(layer), tuple(slots), paths)
 
 
 def user_hooks(module: nn.Module) -> list[Any]:
@@ -55,7 +60,8 @@ def user_hooks(module: nn.Module) -> list[Any]:
     return [h for h in hooks_of(module) if getattr(h, "__name__", "") != "output_capturing_hook"]
 
 
-def _is_wrapped(module: nn.Module) -> bool:
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether another tool has given it a `forward`."""
     if "forward" not in module.__dict__:
         return False
     forward = module.__dict__["forward"]
@@ -80,7 +86,7 @@ def _lora_obstacle(module: Any, cls: type) -> str | None:
             return "has more than one plain LoRA adapter"
         parts += (down, up, dropout)
     # PEFT passes whatever depends on a row's place, such as mixed adapters, through hooks.
-    if any(part is None or _is_wrapped(part) for part in without_hooks([base, *parts])):
+    if any(part is None or is_wrapped(part) for part in without_hooks([base, *parts])):
         return "has a hook"
     return None
 
@@ -108,28 +114,26 @@ class Parts:
     """`parts["attention.self"]` is the module at that path, and `parts[""]` the layer."""
 
     def __init__(self, layer: nn.Module, template: Template) -> None:
-        self.paths, self.modules = template.paths, [layer]
+        self.paths = template.paths
+        self.modules, unusual = plain_descendants(layer, template.slots)
         self.adapted: list[int] = []  # the linear layers that have LoRA around them
-        self.obstacle = self._find(template)
-        """Why the layer must run its own code, if so."""
+        self.obstacle = self._obstacle(template, unusual)  # why the layer must run its own code
 
-    def _find(self, template: Template) -> str | None:
-        modules: list[Any] = self.modules
-        for parent, name, cls, forward in template.slots:
-            module = children_of(modules[parent]).get(name)
-            if type(module) is not cls or cls.forward is not forward:
+    def _obstacle(self, template: Template, unusual: list[int]) -> str | None:
+        for index in unusual:
+            module, (_, name, cls, forward, count) = self.modules[index], template.slots[index - 1]
+            if type(module) is not cls:
                 if reason := _lora_obstacle(module, cls):
                     return f"its {name} {reason}"
-                self.adapted.append(len(modules))
-            elif len(children_of(module)) != template.sizes[len(modules)]:
-                return f"its {name} has other children than usual"
-            elif "forward" in module.__dict__ and _is_wrapped(module):
-                return f"another tool has replaced the forward of its {name}"
-            modules.append(module)
-        inner = modules[1:]
-        for module, unhooked in zip(inner, without_hooks(inner), strict=True):
-            if unhooked is None and user_hooks(module):
-                return f"its {type(module).__name__} has a hook"
+                self.adapted.append(index)
+            elif cls.forward is not forward or len(children_of(module)) != count:
+                return f"its {name} has been altered"
+            elif user_hooks(module):
+                return f"its {name} has a hook"
+        for module in self.modules[1:]:
+            forward = module.__dict__.get("forward")
+            if forward is not None and type(getattr(forward, "__self__", None)) is not Override:
+                return f"another tool has replaced the forward of its {type(module).__name__}"
         return None
 
     def __getitem__(self, path: str) -> Any:
@@ -138,18 +142,25 @@ class Parts:
     def __contains__(self, path: str) -> bool:
         return path in self.paths
 
+    def is_recorded(self, paths: tuple[str, ...]) -> bool:
+        """Whether `record_attention` wants the weights of one of these modules."""
+        for path in paths:
+            if path in self.paths and self[path].__dict__.get("_recorded") is not None:
+                return True
+        return False
+
     def linears(self, *paths: str) -> tuple[list[Tensor], list[Tensor | None], list[Any]]:
         """Their weights, each as (outputs, inputs), their biases, and their adapters if any."""
-        weights, biases, adapters = [], [], []
-        for path in paths:
-            index = self.paths[path]
-            module, adapter = self.modules[index], None
-            if index in self.adapted:
-                module, adapter = children_of(module)["base_layer"], _low_rank(module)
-            ((weight, bias),) = parameters_of(module)
+        modules, adapters = [self.modules[self.paths[path]] for path in paths], []
+        for place, path in enumerate(paths if self.adapted else ()):
+            is_adapted = self.paths[path] in self.adapted
+            adapters.append(_low_rank(modules[place]) if is_adapted else None)
+            if is_adapted:
+                modules[place] = children_of(modules[place])["base_layer"]
+        weights, biases = [], []
+        for module, (weight, bias) in zip(modules, parameters_of(*modules), strict=True):
             weights.append(weight if type(module) is nn.Linear else weight.t())  # GPT-2's Conv1D
             biases.append(bias)
-            adapters.append(adapter)
         return weights, biases, adapters if any(adapters) else []
 
     def rate(self, path: str) -> float:
@@ -167,7 +178,7 @@ class Parts:
     def activation(self, path: str) -> Any:
         """Its name if a kernel has it, or else the module."""
         module = self[path]
-        if getattr(module, "approximate", None) == "tanh" if type(module) is nn.GELU else False:
+        if type(module) is nn.GELU and module.approximate == "tanh":
             return "gelu_tanh"
         return _ACTIVATIONS.get(type(module).__name__, module)
 

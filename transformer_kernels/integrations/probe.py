@@ -7,6 +7,7 @@ On each call, its modules are compared with the classes that the twin had.
 
 import copy
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,30 @@ _TOLERANCE = 1e-4
 
 def confirm(stack: Any, layout: Layout) -> Fusion | str:
     """What the stack needs to run fused, or the reason why it cannot."""
+    return _isolated(lambda: _compare(_twin(stack, layout, layout.twin), layout))
+
+
+def pooling_twin(model: Any, layout: Layout) -> nn.Module | str:
+    """A classifier's twin if its logits ignore its stack's padded rows, or else the reason."""
+
+    def compare() -> nn.Module | str:
+        twin: Any = _twin(model, layout, lambda model, config: type(model)(config))
+        example = layout.examples(twin.base_model)[0]
+        mask = example["attention_mask"][:2]  # the next is padded on the left
+        example = {"input_ids": example["input_ids"][:2], "attention_mask": mask}
+        twin.config.pad_token_id = 1
+        example["input_ids"].masked_fill_(mask == 0, 1)
+        if type(twin).__name__.endswith("ForMultipleChoice"):
+            example = {name: tensor[None] for name, tensor in example.items()}
+        expected = twin(**example)[0]
+        fused_stack.install(twin.base_model, model.base_model._fusion)
+        twin.base_model.skip_padding = True
+        return twin if _agrees(twin(**example)[0], expected, None) else "it reads padded rows"
+
+    return _isolated(compare)
+
+
+def _isolated(function: Callable[[], Any]) -> Any:
     if has_global_hooks():
         return "a hook on all modules is registered"
     try:
@@ -37,16 +62,17 @@ def confirm(stack: Any, layout: Layout) -> Fusion | str:
         ):
             warnings.simplefilter("ignore")
             torch.default_generator.manual_seed(0)
-            return _compare(_twin(stack, layout), layout)
+            return function()
     except Exception as error:  # whatever a new release raises, the model still works as stock
         return f"a tiny copy of it raised {error!r}"
 
 
-def _twin(stack: Any, layout: Layout) -> nn.Module:
+def _twin(stack: Any, layout: Layout, build: Callable[[Any, Any], nn.Module]) -> nn.Module:
     config = copy.deepcopy(stack.config)
+    config.return_dict = True
     config.output_attentions = config.output_hidden_states = False
     layout.shrink(config)
-    twin = layout.twin(stack, config).double().eval()
+    twin = build(stack, config).double().eval()
     for parameter in twin.parameters():  # large enough that every part shows in the output
         if parameter.dim() == 1:
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
@@ -66,8 +92,8 @@ def _compare(twin: Any, layout: Layout) -> Fusion | str:
     fused_stack.install(twin, fusion)
     twin.skip_padding = True
     for example, wanted in zip(examples, expected, strict=True):
-        if not fused_stack.takes(twin, example):
-            return "its options are not ones that we fuse"
+        if reason := fused_stack.obstacle(twin, example):
+            return reason
         if not _agrees(twin(**example)[0], wanted, example.get(layout.mask or "")):
             return "a tiny copy of it does not compute what we expect"
     if restarted is not None and not _agrees(twin(**restarted)[0], expected_restarted, None):

@@ -29,9 +29,10 @@ _SMALL, _SMALL_ON_A_GPU = 2**14, 2**20
 
 
 def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if not _is_worth_reaching(module, args, kwargs):
+    recorded = module.__dict__["_recorded"]
+    if recorded is None and not _is_worth_reaching(module, args, kwargs):
         return type(module).forward(module, *args, **kwargs)
-    with _Redirect():
+    with _Redirect() if recorded is None else _Record(recorded):
         return type(module).forward(module, *args, **kwargs)
 
 
@@ -61,6 +62,20 @@ class _Redirect(Scope):
             if out is not None:
                 return out
         return func(*args, **kwargs)
+
+
+class _Record(Scope):
+    """As `_Redirect`, for `record_attention`."""
+
+    def __init__(self, recorded: list[Tensor]) -> None:
+        self.recorded = recorded
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not _SDPA:
+            return func(*args, **kwargs or {})
+        out, weights = ops.scaled_dot_product_attention(*args, **kwargs or {}, need_weights=True)
+        self.recorded.append(weights.detach())
+        return out
 
 
 def _attention(

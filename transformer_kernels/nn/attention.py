@@ -199,7 +199,7 @@ def _with_extra_keys(
 
 @contextlib.contextmanager
 def record_attention(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
-    """Collect the weights of every fused `MultiheadAttention` in `model` while the block runs.
+    """Collect the weights of every accelerated attention in `model` while the block runs.
 
     Yields a dict from module name to a list with one detached (batch, heads, queries, keys) tensor
     for each call.
@@ -208,9 +208,7 @@ def record_attention(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
         name: m for name, m in model.named_modules() if hasattr(m, "_recorded")
     }
     if not modules:
-        raise ArgumentError(
-            "model has no fused MultiheadAttention; call tk.accelerate(model) first"
-        )
+        raise ArgumentError("model has no accelerated attention; call tk.accelerate(model) first")
     outer = {name: module._recorded for name, module in modules.items()}
     recorded: dict[str, list[Tensor]] = {name: [] for name in modules}
     try:

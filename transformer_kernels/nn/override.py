@@ -78,6 +78,20 @@ def install(module: nn.Module, forward: Forward, **attributes: Any) -> None:
     vars(module).update(attributes)
 
 
+def annotate(module: nn.Module, **attributes: Any) -> None:
+    """Set further attributes as `install` does, and keep whichever `forward` it has."""
+    if not is_installed(module):
+        install(module, _stock_forward)
+    override = _override_of(module)
+    assert override is not None
+    override.attributes = (*override.attributes, *attributes)
+    vars(module).update(attributes)
+
+
+def _stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(module).forward(module, *args, **kwargs)
+
+
 def remove(module: nn.Module) -> None:
     if override := _override_of(module):
         _strip(vars(module), override)

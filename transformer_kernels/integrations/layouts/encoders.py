@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...nn.blocks import Step
 from ...ops.branches import Visibility
-from ..batch import Batch
+from ..batch import Batch, packs_under_window
 from ..layout import Arguments, Layout
 from ..parts import Parts
 
@@ -98,6 +98,9 @@ class ModernBert(Layout):
 
     def is_banded(self, stack: Any) -> bool:
         return True
+
+    def may_pack(self, stack: Any, arguments: Arguments) -> bool:
+        return packs_under_window(arguments["attention_mask"], stack.config.sliding_window + 1)
 
     def shrink(self, config: Any) -> None:
         super().shrink(config)

@@ -11,7 +11,7 @@ namespace {
 // Where a head's tokens are neighbours in memory, this many are turned in a run. Their tables fit
 // L1.
 constexpr int64_t kTokensInARun = 16;
-constexpr int64_t kCacheLine = 64;
+constexpr int64_t kCacheLine = 64, kHeadsAhead = 8;
 
 template <class T>
 TK_INLINE T* head_at(const Tensor& tensor, int64_t batch, int64_t head, int64_t token) {
@@ -73,15 +73,17 @@ void turn_heads(Out out, In input, const Run run, bool interleaved) {
   const int64_t y_by_head = out.stride(1), y_by_token = out.stride(2);
   const T* const xs = head_at<T>(input, run.batch, 0, run.first_token);
   T* const ys = head_at<T>(out, run.batch, 0, run.first_token);
+  // About a run ahead: in the next head where tokens are neighbours, and several heads on
+  // otherwise.
+  const int64_t heads_ahead = run.tokens > 1 ? 1 : kHeadsAhead;
+  const int64_t x_ahead = heads_ahead * x_by_head, y_ahead = heads_ahead * y_by_head;
   for (int64_t head = 0; head < heads; ++head) {
     for (int64_t token = 0; token < run.tokens; ++token) {
       const T* x = xs + head * x_by_head + token * x_by_token;
       T* y = ys + head * y_by_head + token * y_by_token;
       const int64_t row = token * run.row_stride;
-      if (run.tokens > 1 && head + 1 < heads) {  // the hardware cannot foresee the jump to it
-        for (int64_t i = 0; i < run.width; i += kCacheLine / sizeof(T)) {
-          __builtin_prefetch(x + x_by_head + i), __builtin_prefetch(y + y_by_head + i);
-        }
+      for (int64_t i = 0; i < run.width; i += kCacheLine / sizeof(T)) {
+        __builtin_prefetch(x + x_ahead + i), __builtin_prefetch(y + y_ahead + i);
       }
       turn(y, x, run.cos + row, run.sin + row, run.width, interleaved);
       if (unturned && y != x) std::memcpy(y + run.width, x + run.width, unturned * sizeof(T));

@@ -198,6 +198,14 @@ def test_the_node_equals_its_ops_in_other_layouts(features, mode):
     assert_same_derivatives(*outputs, [*leaves, norm.weight], 0.05 if mode == "autocast" else 1e-5)
 
 
+@pytest.mark.parametrize("features", ["gate joint lora", "attention rotary normed bias packed"])
+def test_other_layouts_on_triton(monkeypatch, features):
+    """There too, kernels write over their inputs and into parts of a matrix."""
+    pytest.importorskip("triton")
+    with backends.pinned("triton", monkeypatch):
+        test_the_node_equals_its_ops_in_other_layouts(features, "dropout")
+
+
 def test_lora_adds_its_scaled_product():
     branch, x, _ = featured_branch("gate lora", 0.0)
     merged = [

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import transformer_kernels as tk
+from transformer_kernels.integrations import fused_stack
 
 from .decoders import NAMES, batch_for, cache_keyword, cache_of, pair
 from .encoders import TOKENS, assert_close, fused_runs, gradients
-from .test_blocks import NODE, nodes
+from .test_blocks import NODE, autocast, nodes
 
+pytestmark = pytest.mark.usefixtures("device")
 SOME = ["llama", "gemma2", "gpt2"]
 
 
@@ -72,9 +74,21 @@ def test_position_ids_that_restart_separate_sequences_as_in_stock(name):
         assert runs == [(22, 4)]
 
 
-def test_a_mask_of_four_dimensions():
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_classifier_skips_padding_unasked(monkeypatch, name, side):
+    monkeypatch.setattr(fused_stack, "is_worth_a_sync", lambda _: True)
+    (ours, theirs), batch = pair(name, "AutoModelForSequenceClassification"), batch_for(side)
+    batch["input_ids"] *= batch["attention_mask"]
+    with fused_runs() as runs:
+        assert_close(ours(**batch).logits, theirs(**batch).logits)
+    assert runs == [(TOKENS, 4)]
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 11, 11), (3, 15)])
+def test_a_mask_of_four_dimensions_or_past_the_last_token(shape):
     ours, theirs = pair("llama", "AutoModel")
-    batch = batch_for() | {"attention_mask": torch.randn(3, 1, 11, 11)}
+    batch = batch_for() | {"attention_mask": torch.randn(shape).relu()}
     with fused_runs() as runs:
         assert_same(ours, theirs, batch)
     assert runs == [(33, 4)]
@@ -94,7 +108,11 @@ def test_greedy_tokens_and_their_logits_equal_stock(name):
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 @pytest.mark.parametrize(
     "options",
-    [{"num_beams": 3}, {"cache_implementation": "static"}, {"prompt_lookup_num_tokens": 2}],
+    [
+        {"num_beams": 3},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"prompt_lookup_num_tokens": 2},
+    ],
 )
 def test_other_ways_to_generate(name, options):
     ours, theirs = pair(name)
@@ -164,7 +182,7 @@ def test_bfloat16_has_stocks_dtypes_and_accuracy(name, casts):
     for model in (ours, copy.deepcopy(theirs), theirs):
         is_exact = model is theirs
         model = model if casts or is_exact else model.bfloat16()
-        with torch.autocast("cpu", torch.bfloat16, casts and not is_exact):
+        with autocast(casts and not is_exact):
             out = model(**batch)
         grads = gradients(model, (out[0] * upstream).sum())
         results.append([out[0], *cached(out), torch.cat([g.flatten() for g in grads.values()])])

@@ -57,6 +57,8 @@ class CausalLayout(Layout):
 
     def accepts(self, stack: Any, arguments: Arguments) -> bool:
         ids, cache, mask = map(arguments.get, ("input_ids", "cache", "attention_mask"))
+        if ids is None and arguments.get("inputs_embeds") is None:
+            return False
         if isinstance(ids, Tensor) and ids.dim() != 2:
             return False
         if not _is_plain(mask):
@@ -74,7 +76,9 @@ class CausalLayout(Layout):
             return True
         if _checkpoints(stack) and not torch.is_grad_enabled():
             return True  # releases differ on whether this call has a cache
-        if not _is_plain(mask):
+        tokens = arguments.get("input_ids")
+        tokens = arguments["inputs_embeds"] if tokens is None else tokens
+        if not _is_plain(mask) or (mask is not None and mask.size(1) != tokens.size(1)):
             return True
         # Under eager attention, a padded query that sees no key takes the mean of all values.
         is_eager = stack.config._attn_implementation == "eager"

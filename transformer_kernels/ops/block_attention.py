@@ -63,7 +63,8 @@ def attention_backward(
     """The projections' gradients. Those of a learned mask and the norms go into `further_grads`."""
     backend, _, branch = options[:3]
     hidden, stats, mask, *projected = kept
-    matrices, norm_stats = projected, {}
+    matrices = projected
+    norm_stats: dict[int, Any] = {}
     if branch.query_norm is not None or branch.key_norm is not None:
         matrices, norm_stats = _normed_and_turned(options, shape, projected, True)
     is_spread = branch.visibility.queries is not None and branch.needs_positions()

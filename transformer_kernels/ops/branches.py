@@ -168,7 +168,7 @@ class AttentionBranch(NamedTuple):
         query, key, value = query.permute(order), key.permute(order), value.permute(order)
         if self.cache is not None:
             key, value = self.cache(key, value)
-        out: Any = scaled_dot_product_attention(  # type: ignore[call-overload]
+        out: Any = scaled_dot_product_attention(  # type: ignore[call-overload, misc]
             *(query, key, value),
             self.visibility.mask,
             self.dropout_p,

@@ -46,7 +46,7 @@ class Llama(CausalLayout):
         linears = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
         return parts.feed_forward(linears, "mlp.act_fn", **options)
 
-    def norm(self, parts: Parts, path: str) -> Norm:
+    def norm(self, parts: Parts, path: str) -> Any:
         module = parts[path]
         return Norm(module.weight, None, float(module.variance_epsilon), True)
 
@@ -113,7 +113,7 @@ class Gemma(Llama):
         is_causal = not getattr(stack.config, "use_bidirectional_attention", False)
         return is_causal and super().accepts(stack, arguments)
 
-    def norm(self, parts: Parts, path: str) -> Norm:
+    def norm(self, parts: Parts, path: str) -> Any:
         weight: Tensor = parts[path].weight
         gain = weight.to(torch.promote_types(weight.dtype, torch.float32)) + 1
         return Norm(gain, None, float(parts[path].eps), True)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,80 +11,164 @@ import torch
 from torch import Tensor
 
 import transformer_kernels as tk
-from examples.embed_sentences import MODEL, SentenceEncoder
+from examples.embed_sentences import MODEL
 
 from .bench_training import layer_flops
-from .harness.cases import main_dtype, sentences, sizes
-from .harness.comparison import EAGER, OURS, Comparison
+from .harness.cases import BF16, F32, main_dtype, sentences, sizes
+from .harness.comparison import COMPILED, OURS, Comparison
 from .harness.gpu_peers import optional
 
 transformers = pytest.importorskip("transformers")
 
 
-def onnx_session(bert: Any, example: dict[str, Tensor], folder: Path) -> Any:
-    """Exported, and then fused by ONNX Runtime's own optimizer for transformers."""
+HUGGING_FACE = "Hugging Face"
+
+
+def tokenized(
+    name: str, lines: list[str], size: int, device: torch.device
+) -> list[dict[str, Tensor]]:
+    """Batches in file order."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    options = {"padding": True, "truncation": True, "return_token_type_ids": False}
+    return [
+        dict(tokenizer(lines[i : i + size], return_tensors="pt", **options).to(device))
+        for i in range(0, len(lines), size)
+    ]
+
+
+@pytest.fixture(scope="module")
+def onnx_file(tmp_path_factory: pytest.TempPathFactory) -> Callable[[], Path]:
+    """Exports the sentence encoder when it is first called."""
+
+    @cache
+    def export() -> Path:
+        bert = transformers.AutoModel.from_pretrained(MODEL, add_pooling_layer=False)
+        (example,) = tokenized(MODEL, ["a dog runs", "cats"], 2, torch.device("cpu"))
+        path = tmp_path_factory.mktemp("onnx") / "model.onnx"
+        shapes = dict.fromkeys(example, {0: "batch", 1: "length"})  # noqa: RUF024
+        torch.onnx.export(bert, (), path, kwargs=example, dynamic_shapes=shapes, verbose=False)
+        return path
+
+    return export
+
+
+def onnx_runtime(path: Path, config: Any) -> Callable[..., Tensor]:
+    """Fused by ONNX Runtime's own optimizer for transformers."""
     import onnxruntime
     from onnxruntime.transformers import optimizer
 
-    path, shapes = folder / "model.onnx", dict.fromkeys(example, {0: "batch", 1: "length"})  # noqa: RUF024
-    torch.onnx.export(bert, (), path, kwargs=example, dynamic_shapes=shapes, verbose=False)
-    config = bert.config
-    optimizer.optimize_model(
-        str(path), "bert", config.num_attention_heads, config.hidden_size, opt_level=0
-    ).save_model_to_file(str(folder / "fused.onnx"))
+    fused = str(path.with_name("fused.onnx"))
+    sizes = (config.num_attention_heads, config.hidden_size)
+    optimizer.optimize_model(str(path), "bert", *sizes, opt_level=0).save_model_to_file(fused)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(folder / "fused.onnx", options)
+    session = onnxruntime.InferenceSession(fused, options)
+    return lambda **batch: torch.from_numpy(session.run(None, as_arrays(batch))[0])
 
 
-def bench_sentence_encoder(
-    compare: Comparison, request: pytest.FixtureRequest, tmp_path: Path
-) -> None:
-    """Batches of 32 in file order, tokenized beforehand. "torch" is its nested-tensor fast path."""
-    dtype = main_dtype(compare.device)
-    lines, origin = sentences(request.config.getoption("--text"), 1024 if compare.full else 128)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    bert = (
-        transformers.AutoModel.from_pretrained(MODEL, add_pooling_layer=False)
-        .to(compare.device, dtype)
-        .eval()
-    )
+def open_vino(path: Path, dtype: torch.dtype) -> Callable[..., Tensor]:
+    import openvino
+
     options = {
-        "padding": True,
-        "truncation": True,
-        "return_tensors": "pt",
-        "return_token_type_ids": False,
+        "INFERENCE_PRECISION_HINT": "bf16" if dtype == BF16 else "f32",
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "PERFORMANCE_HINT": "LATENCY",
     }
-    batches = [
-        dict(tokenizer(lines[i : i + 32], **options).to(compare.device))
-        for i in range(0, len(lines), 32)
-    ]
-    real = [batch["attention_mask"].bool() for batch in batches]
-    ours = SentenceEncoder(bert)
-    forms: dict[str, Callable[..., Tensor]] = {
-        OURS: ours.token_states,
-        EAGER: SentenceEncoder(bert, torch.nn).token_states,
-        "Hugging Face": lambda **batch: bert(**batch)[0],
-    }
-    if compare.full and optional("onnxruntime") and optional("onnxscript") and not compare.on_gpu:
-        session = onnx_session(bert, batches[0], tmp_path)
-        forms["ONNX Runtime"] = lambda **batch: torch.from_numpy(
-            session.run(None, {k: v.numpy() for k, v in batch.items()})[0]
-        )
+    model = openvino.Core().compile_model(path, "CPU", options)
+    return lambda **batch: torch.from_numpy(model(as_arrays(batch))[0])
 
-    def run(form: Callable[..., Tensor], count: int | None = None) -> list[Tensor]:
-        return [form(**batch)[rows] for batch, rows in zip(batches[:count], real, strict=False)]
+
+def as_arrays(batch: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: tensor.numpy() for name, tensor in batch.items()}
+
+
+@sizes("size, dtype", [(32, None)], [(1, None), (32, "other"), (1, "other")])
+def bench_sentence_encoder(
+    compare: Comparison,
+    request: pytest.FixtureRequest,
+    onnx_file: Callable[[], Path],
+    size: int,
+    dtype: Any,
+) -> None:
+    """ONNX Runtime has no bfloat16 on a CPU, and runs in float32 there too."""
+    dtype = chosen_dtype(compare, dtype)
+    count = 128 if size == 1 or not compare.full else 1024
+    lines, origin = sentences(request.config.getoption("--text"), count)
+    batches = tokenized(MODEL, lines, size, compare.device)
+    real = [batch["attention_mask"].bool() for batch in batches]
+    stock = transformers.AutoModel.from_pretrained(MODEL, add_pooling_layer=False)
+    stock.to(compare.device, dtype)
+    ours = tk.accelerate(copy.deepcopy(stock), skip_padding=True)
+    forms: dict[str, Callable[..., Tensor]] = {
+        OURS: lambda **batch: ours(**batch)[0],
+        HUGGING_FACE: lambda **batch: stock(**batch)[0],
+    }
+    if compare.full and optional("onnxscript") and not compare.on_gpu:
+        if optional("onnxruntime"):
+            forms["ONNX Runtime"] = onnx_runtime(onnx_file(), stock.config)
+        if optional("openvino"):
+            forms["OpenVINO"] = open_vino(onnx_file(), dtype)
+
+    def run(form: Callable[..., Tensor]) -> list[Tensor]:
+        return [form(**batch) for batch in batches]
+
+    def tokens(form: Callable[..., Tensor]) -> list[Tensor]:
+        return [form(**batch)[rows] for batch, rows in zip(batches[:3], real, strict=False)]
 
     with torch.inference_mode():
         compare(
             "encoder inference, all-MiniLM-L6-v2",
-            f"{len(lines)} lines of {origin}",
+            f"{len(lines)} lines of {origin}, batch {size}",
             {name: partial(run, form) for name, form in forms.items()},
             dtype,
-            flops=layer_flops(ours.encoder, sum(int(rows.sum()) for rows in real)) / 3,
-            checked={name: partial(run, form, 3) for name, form in forms.items()},
+            flops=layer_flops(stock.encoder, sum(int(rows.sum()) for rows in real)) / 3,
+            bytes_moved=sum(weight.nbytes for weight in stock.encoder.parameters()),
+            passes=len(batches),
+            checked={name: partial(tokens, form) for name, form in forms.items()},
             memory=False,
         )
+
+
+def chosen_dtype(compare: Comparison, other: str | None) -> torch.dtype:
+    """The device's main one, or the other of float32 and bfloat16."""
+    dtype = main_dtype(compare.device)
+    return dtype if other is None else F32 if dtype == BF16 else BF16
+
+
+@sizes("dtype", [], [None, "other"])
+def bench_bert_fine_tuning(compare: Comparison, request: pytest.FixtureRequest, dtype: Any) -> None:
+    """A step on 32 padded lines, with dropout and fused AdamW. Bfloat16 is autocast's."""
+    dtype, name = chosen_dtype(compare, dtype), MODELS["BERT"][1]
+    lines, origin = sentences(request.config.getoption("--text"), 32)
+    (batch,) = tokenized(name, lines, 32, compare.device)
+    batch["labels"] = torch.arange(32, device=compare.device) % 2
+    stock = transformers.AutoModelForSequenceClassification.from_pretrained(name).to(compare.device)
+    models = {OURS: tk.accelerate(copy.deepcopy(stock), skip_padding=True), HUGGING_FACE: stock}
+    if compare.compiles and compare.on_gpu:
+        models[COMPILED] = torch.compile(copy.deepcopy(stock))
+
+    def loss(model: Any, drops: bool) -> Tensor:
+        if model.training != drops:
+            model.train(drops)
+        with torch.autocast(compare.device.type, BF16, enabled=dtype == BF16):
+            return model(**batch).loss
+
+    def step(model: Any, optimizer: torch.optim.Optimizer) -> None:
+        loss(model, True).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    # At a rate of 0 the step does all its work, and the models stay comparable.
+    adam = partial(torch.optim.AdamW, lr=0.0, fused=True)
+    compare(
+        "fine-tuning on padded text",
+        f"BERT-base, 32 lines of {origin}",
+        {label: partial(step, m, adam(m.parameters())) for label, m in models.items()},
+        dtype,
+        flops=layer_flops(stock.bert.encoder, int(batch["attention_mask"].sum())),
+        checked={label: partial(loss, model, False) for label, model in models.items()},
+        memory=False,
+    )
 
 
 MODELS = {
@@ -109,7 +193,7 @@ def bench_accelerate(compare: Comparison, name: str, work: str) -> None:
         .from_pretrained(MODELS[name][1])
         .to(compare.device, dtype)
     )
-    models = {OURS: tk.accelerate(copy.deepcopy(stock)), "Hugging Face": stock}
+    models = {OURS: tk.accelerate(copy.deepcopy(stock)), HUGGING_FACE: stock}
     ids = torch.randint(
         5,
         5000,

@@ -39,9 +39,11 @@ def main():
             torch.testing.assert_close(grad, expected.grad, atol=1e-4, rtol=1e-4)
         print(wrap.__name__, "agrees", flush=True)
     if importlib.util.find_spec("transformers"):
+        from .distributed_encoder import check_encoder
         from .distributed_loss import check_fused_loss
 
         check_fused_loss()
+        check_encoder()
     dist.destroy_process_group()
 
 

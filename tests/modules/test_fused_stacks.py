@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import transformer_kernels as tk
 from transformer_kernels.integrations.layouts.encoders import Bert
@@ -275,3 +276,19 @@ def test_trainer_follows_the_stock_loss_curve(tmp_path):
             curves.append([line["loss"] for line in trainer.state.log_history if "loss" in line])
     assert curves[0] == pytest.approx(curves[1], rel=2e-3) and curves[0][-1] < 0.7 * curves[0][0]
     assert len(runs) == 16 and sum(rows for rows, _ in runs) < 16 * 44
+
+
+def test_tools_that_need_the_stock_operators():
+    ours, theirs = pair("vit")
+    batch, counts = batch_for("vit"), []
+    for model in (ours, theirs):
+        with FlopCounterMode(display=False) as counter:
+            model(**batch)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+    ours, theirs = pair("bert", CLASSIFIER, num_hidden_layers=1)
+    batch = batch_for("bert")
+    exported = torch.export.export(ours, (), batch).module()
+    assert_close(exported(**batch).logits, theirs(**batch).logits)
+    on_meta = {name: tensor.to("meta") for name, tensor in batch.items()}
+    assert ours.to("meta")(**on_meta).logits.shape == (3, 2)

@@ -71,9 +71,11 @@ class Batch:
         if self.packing is None or self.shape is None:
             return Rotary(cos, sin)
         shape = (*self.shape, -1)
-        return self.once(
-            "rotary", cos, lambda: Rotary(*(self.pack(t.expand(shape))[None] for t in (cos, sin)))
-        )
+
+        def packed() -> Rotary:
+            return Rotary(self.pack(cos.expand(shape))[None], self.pack(sin.expand(shape))[None])
+
+        return self.once("rotary", cos, packed)
 
     def memory(self, states: Tensor) -> Tensor:
         """The encoder's states, as `cross` expects them."""

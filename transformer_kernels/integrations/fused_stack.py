@@ -14,11 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..backends.torch_internals import children_of, has_global_hooks, mode_obstacle
+from ..backends.torch_internals import (
+    children_of,
+    has_global_hooks,
+    mode_obstacle,
+)
 from ..nn import override
 from ..nn.blocks import Step, run_steps
 from ..nn.drop_in import is_fusable
 from ..nn.masks import is_worth_a_sync
+from ..ops.flop_counting import is_counting_flops
 from ..ops.packing import Packing
 from .batch import Batch, can_count
 from .layout import Arguments, Layout
@@ -60,7 +65,7 @@ class Fusion(NamedTuple):
 
 
 class _Thread(threading.local):
-    pooled: nn.Module | None = None  # the stack whose caller only pools its tokens
+    pooled: Any = None  # the stack whose caller only pools its tokens
     relayed: Any = None  # a pass on its way to a layout's `relay`
 
 
@@ -251,6 +256,8 @@ def _call_obstacle(
         return f'its attention is "{implementation}"'
     if has_global_hooks():
         return "a hook on all modules is registered"
+    if is_counting_flops():
+        return "its operations are being counted"
     for name, value in arguments.items():
         if value is not None and name not in fusion.names and name not in _HARMLESS:
             return f"it is given {name}"

@@ -33,7 +33,7 @@ class Slot(NamedTuple):
 
     parent: int  # among the slots, counted from 1; the layer itself is 0
     name: str
-    cls: type
+    cls: Any
     forward: Any
     children: int
 
@@ -131,8 +131,10 @@ class Parts:
             elif user_hooks(module):
                 return f"its {name} has a hook"
         for module in self.modules[1:]:
-            forward = module.__dict__.get("forward")
-            if forward is not None and type(getattr(forward, "__self__", None)) is not Override:
+            forward = module.__dict__.get("forward")  # as `is_wrapped`, without a call for each
+            if forward is not None and not (
+                isinstance(forward, MethodType) and type(forward.__self__) is Override
+            ):
                 return f"another tool has replaced the forward of its {type(module).__name__}"
         return None
 

@@ -28,7 +28,7 @@ def confirm(stack: Any, layout: Layout) -> Fusion | str:
     return _isolated(lambda: _compare(_twin(stack, layout, layout.twin), layout))
 
 
-def pooling_twin(model: Any, layout: Layout) -> nn.Module | str:
+def pooling_twin(model: Any, layout: Layout) -> Any:
     """A classifier's twin if its logits ignore its stack's padded rows, or else the reason."""
 
     def compare() -> nn.Module | str:

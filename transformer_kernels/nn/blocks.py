@@ -16,7 +16,7 @@ from . import tiny
 from .drop_in import is_stock
 
 Function = Callable[[Tensor], Tensor] | Branch
-Step = tuple[Function, float, Function]
+Step = tuple[Function, float, Function | Norm]
 """A branch, the rate of the dropout after it, and its norm. The branch is fused if it is one of
 `ops.branches`, and the norm if it is a `Norm`; any other function or module is called."""
 

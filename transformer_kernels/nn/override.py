@@ -120,9 +120,10 @@ def running(module: nn.Module) -> Forward | None:
 
 def _is_same(current: Any, stock: Any) -> bool:
     """Transformers wraps a layer's `forward` once more in each subclass, such as FSDP's."""
-    return current is stock or (
-        getattr(current, "__wrapped__", None) is stock and current.__code__ is stock.__code__
-    )
+    if current is stock:
+        return True
+    wrapped: Any = getattr(current, "__wrapped__", None)
+    return wrapped is stock and current.__code__ is wrapped.__code__
 
 
 def is_installed(module: nn.Module) -> bool:

@@ -25,7 +25,8 @@ MODELS = {
     "t5": (
         "AutoModelForSeq2SeqLM",
         "google-t5/t5-small",
-        {"decoder_start_token_id": 0, "num_decoder_layers": 2},
+        # Among many ReLUs, rounding flips one, and that alone moves the gradient by 0.3%.
+        {"decoder_start_token_id": 0, "num_decoder_layers": 2, "d_ff": 64},
     ),
     "bart": ("AutoModelForSeq2SeqLM", "facebook/bart-large-cnn", DECODER),
 }

@@ -31,11 +31,17 @@ class _Call(threading.local):
     def __init__(self) -> None:
         self.head: nn.Module | None = None
         self.is_compiled = False
+        self.labels: Any = None
         self.saved_tensor_hooks: Any = None
         self.projections: list[Projection] = []
 
 
 _call = _Call()
+
+
+def running_labels() -> Any:
+    """Those of the model whose `forward` is running on this thread, if any."""
+    return _call.labels
 
 
 def install(model: Any) -> tuple[str, str] | None:
@@ -92,19 +98,20 @@ def _obstacle(modules: list[Any]) -> str | None:
 def _model_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() and not torch_internals.may_break_graph():
         return type(model).forward(model, *args, **kwargs)
-    if kwargs.get("labels") is None and not (len(args) > 1 and _has_labels(model, args)):
+    labels = kwargs.get("labels", _labels_among(model, args) if len(args) > 1 else None)
+    if labels is None:
         return type(model).forward(model, *args, **kwargs)
-    return _forward_with_labels(model, args, kwargs, torch.compiler.is_compiling())
+    return _forward_with_labels(model, labels, args, kwargs, torch.compiler.is_compiling())
 
 
-def _has_labels(model: Any, args: tuple[Any, ...]) -> bool:
+def _labels_among(model: Any, args: tuple[Any, ...]) -> Any:
     position = _labels_position(type(model).forward)
-    return position is not None and position < len(args) and args[position] is not None
+    return args[position] if position is not None and position < len(args) else None
 
 
 @torch.compiler.disable(recursive=False)
-def _forward_with_labels(model: Any, args: Any, kwargs: Any, is_compiled: bool) -> Any:
-    outer = _begin(model, is_compiled)
+def _forward_with_labels(model: Any, labels: Any, args: Any, kwargs: Any, is_compiled: bool) -> Any:
+    outer = _begin(model, labels, is_compiled)
     try:
         return type(model).forward(model, *args, **kwargs)
     finally:
@@ -112,7 +119,7 @@ def _forward_with_labels(model: Any, args: Any, kwargs: Any, is_compiled: bool) 
 
 
 @torch.compiler.disable
-def _begin(model: Any, is_compiled: bool) -> dict[str, Any]:
+def _begin(model: Any, labels: Any, is_compiled: bool) -> dict[str, Any]:
     outer, modules = dict(vars(_call)), _modules_on(model, model._loss_head_path)
     reason = _obstacle(modules)
     if not reason and not hasattr(modules[-1], "_defers_logits"):
@@ -121,6 +128,7 @@ def _begin(model: Any, is_compiled: bool) -> dict[str, Any]:
         _log_unfused(type(model).__name__, reason)
     _call.head, _call.projections = None if reason else modules[-1], []
     _call.is_compiled, _call.saved_tensor_hooks = is_compiled, torch_internals.saved_tensor_hooks()
+    _call.labels = labels
     return outer
 
 

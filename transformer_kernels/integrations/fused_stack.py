@@ -141,6 +141,8 @@ def _stack_forward(stack: Any, /, *args: Any, **kwargs: Any) -> Any:
     fusion: Fusion = stack._fusion
     arguments, stock = _named(fusion.names, args, kwargs), type(stack).forward
     mask = arguments.get(fusion.layout.mask or "")
+    if mask is None and stack.skip_padding and fusion.layout.mask is not None:
+        mask = arguments[fusion.layout.mask] = fusion.layout.implied_mask(stack, arguments)
     run = _begin(stack, fusion, arguments)
     reason = run if isinstance(run, str) else run.obstacle
     if reason is not None and not torch.compiler.is_compiling():
@@ -408,5 +410,13 @@ def _layer(run: Pass, layer: nn.Module, kwargs: Arguments, *args: Any) -> Any:
     else:
         if run.pending:
             steps, run.pending = run.pending + steps, []
-        hidden = batch.unpack(run_steps(batch.pack(hidden), steps, layout.norm_first))
+        hidden = batch.unpack(_run(layout, batch.pack(hidden), steps))
     return layout.output(hidden, parts, batch, arguments)
+
+
+def _run(layout: Layout, rows: Tensor, steps: list[Step]) -> Tensor:
+    while layout.clamps_every and steps and rows.dtype is torch.float16:
+        now, steps = steps[: layout.clamps_every], steps[layout.clamps_every :]
+        rows = run_steps(rows, now, layout.norm_first)
+        rows = layout.clamp(rows) if rows.dtype is torch.float16 else rows
+    return run_steps(rows, steps, layout.norm_first) if steps else rows

@@ -40,6 +40,7 @@ class Layout:
     norm_first = False
     mask: str | None = "attention_mask"  # the stack's argument, or None if it reads no mask
     attentions: tuple[str, ...] = ()  # the paths, in a layer, that `record_attention` names
+    clamps_every = 0  # if not 0, a float16 hidden state goes through `clamp` after so many steps
 
     def __init_subclass__(cls) -> None:
         LAYOUTS.update(dict.fromkeys(vars(cls).get("stacks", ()), cls()))
@@ -54,6 +55,13 @@ class Layout:
     def output(self, hidden: Tensor, parts: Parts, batch: Batch, arguments: Arguments) -> Any:
         """What the layer returns."""
         return hidden
+
+    def clamp(self, rows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def implied_mask(self, stack: Any, arguments: Arguments) -> Tensor | None:
+        """Where the tokens are in a call that has no mask, for `skip_padding`."""
+        return None
 
     def is_causal(self, stack: Any) -> bool:
         return False

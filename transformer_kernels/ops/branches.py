@@ -128,6 +128,12 @@ class AttentionBranch(NamedTuple):
             self.store(key, value)
         return _project_out(self, self.attend(query, key, value).flatten(-2))
 
+    def recall(self, key: Tensor, value: Tensor, input: Tensor) -> Tensor:
+        """Attends to a memory whose (batch, kv_heads, length, dim) key and value are at hand."""
+        query = _projection(self, 0, input).unflatten(-1, (self.heads, -1))
+        out = self.attend(query, key.transpose(1, 2), value.transpose(1, 2))
+        return _project_out(self, out.flatten(-2))
+
     def _turned(self, query: Tensor, key: Tensor, tables: Rotary) -> tuple[Tensor, Tensor]:
         shapes, order, back = (query.shape, key.shape), (0, 2, 1, 3), (0, 2, 1, 3)
         if self.visibility.queries is not None:

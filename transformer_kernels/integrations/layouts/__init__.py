@@ -1,5 +1,5 @@
 """The layouts of Hugging Face models. Importing a module here registers those that it defines."""
 
-from . import decoders, encoders
+from . import decoders, encoder_decoders, encoders
 
-__all__ = ["decoders", "encoders"]
+__all__ = ["decoders", "encoder_decoders", "encoders"]

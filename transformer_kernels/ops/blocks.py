@@ -50,7 +50,8 @@ def residual_block(
         memory = fused.memory if kind is AttentionBranch else None
         norms = (*(norm or _NO_NORM)[:2], *(pre_norm or _NO_NORM)[:2])
         operands = (input, memory, *fused.weights, *fused.biases)
-        further = further_tensors(fused)
+        has_further = kind is AttentionBranch or fused.adapters or fused.output_norm
+        further = further_tensors(fused) if has_further else {}
         tensors = (*operands, residual, *norms, *further.values())
         route, dtypes = _plan(tensors, len(operands), norm is not None and norm.rms)
     if route is None or not (

@@ -15,7 +15,7 @@ def assert_same(ours, theirs, batch, keep=1):
     )
 
 
-@pytest.mark.parametrize("name", [*TEXT, "vit"])
+@pytest.mark.parametrize("name", [*TEXT, "camembert", "electra", "vit"])
 def test_every_position_equals_stock(name):
     ours, theirs = pair(name)
     with fused_runs() as runs:

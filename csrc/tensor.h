@@ -6,7 +6,7 @@
 
 namespace tk {
 
-enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64 };
+enum class DType { kFloat32, kBFloat16, kFloat16, kBool, kInt32, kInt64, kUInt8 };
 
 // Python's None is a tensor with no shape, and tests as false.
 struct Tensor {
@@ -37,7 +37,7 @@ struct Tensor {
 struct Output : Tensor {};
 
 constexpr int64_t item_size(DType dtype) {
-  constexpr int64_t kBytes[] = {4, 2, 2, 1, 4, 8};
+  constexpr int64_t kBytes[] = {4, 2, 2, 1, 4, 8, 1};
   return kBytes[static_cast<int>(dtype)];
 }
 

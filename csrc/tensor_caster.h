@@ -29,6 +29,7 @@ inline DType dtype_of(const DLTensor& tensor) {
   if (code == kDLBool) return DType::kBool;
   if (code == kDLInt && bits == 32) return DType::kInt32;
   if (code == kDLInt && bits == 64) return DType::kInt64;
+  if (code == kDLUInt && bits == 8) return DType::kUInt8;
   refuse_dtype();
 }
 

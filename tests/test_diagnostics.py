@@ -16,4 +16,4 @@ def test_check_reports_a_wrong_kernel_and_goes_on(capsys, monkeypatch):
     monkeypatch.setattr(cpp, "softmax_backward", lambda grad, *args: grad.zero_())
     assert main(["check"]) == 1
     out = capsys.readouterr().out
-    assert (out.count("wrong result"), out.count("| cpu |")) == (3, 39)
+    assert (out.count("wrong result"), out.count("| cpu |")) == (3, 45)

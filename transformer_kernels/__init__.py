@@ -3,6 +3,7 @@
 from . import nn
 from .errors import ArgumentError, BackendError
 from .integrations.accelerate import accelerate, restore
+from .integrations.quantize import quantize
 from .ops import (
     add_layer_norm,
     add_rms_norm,
@@ -35,6 +36,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "nn",
+    "quantize",
     "restore",
     "rms_norm",
     "rotary",

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from . import __version__, backends, ops, reference
 from .backends import tables
+from .backends.interface import INT8_GROUP
+from .ops.int8_weight import Int8Weight
 from .ops.routing import KERNEL_DTYPES, default_backend
 from .reference.arrays import Array
 
@@ -156,6 +158,22 @@ def _linear(activation: str, random: Random, seed: int) -> Case:
     return inputs, lambda *args: ops.linear(*args, activation=activation, dropout_p=_DROPOUT), exact
 
 
+def _int8_linear(rows: int, random: Random, seed: int) -> Case:
+    def exact_in_int8(count: int) -> Tensor:
+        """Whole numbers, each group of which has 127 as the largest of its rotated values."""
+        groups = (random(count, 3, INT8_GROUP) + 1.5).round().clamp(0, 3)
+        groups[..., 0] += 127 - groups.sum(-1)
+        return (groups * random(count, 3, 1).sign()).flatten(1) / 32
+
+    def ours(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.linear(x.detach(), Int8Weight.of(weight), bias.detach(), activation="gelu")
+
+    def exact(upstream: Array, x: Array, weight: Array, bias: Array) -> Sequence[Array]:
+        return [reference.int8_linear(x, weight, bias, "gelu")]
+
+    return [exact_in_int8(rows), exact_in_int8(150), random(150)], ours, exact
+
+
 def _attention(length: int) -> Callable[[Random, int], Case]:
     def case(random: Random, seed: int) -> Case:
         padding = random(2, length) > 0.5
@@ -230,6 +248,8 @@ _CASES: dict[str, Callable[[Random, int], Case]] = {
     "add_rms_norm": _rms_norm,
     "linear, GELU": functools.partial(_linear, "gelu"),
     "linear, SiLU": functools.partial(_linear, "silu"),
+    "linear in int8, one row": functools.partial(_int8_linear, 1),
+    "linear in int8, many rows": functools.partial(_int8_linear, 150),
     "gated_activation": _gated_activation,
     "rotary": _rotary(False, 64),
     "rotary, interleaved and partial": _rotary(True, 32),

@@ -26,6 +26,7 @@ from transformer_kernels import backends
 from transformer_kernels.backends import gpu, tables
 from transformer_kernels.backends.triton.attention.tile_table import STYLES, entry_name
 from transformer_kernels.backends.triton.product import product
+from transformer_kernels.ops.int8_weight import Int8Weight
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 SHARED_MEMORY = {80: 166_912, 86: 101_376, 90: 232_448, 100: 232_448}  # bytes a block
@@ -99,6 +100,11 @@ def linear(activation):
     train(tk.linear(leaf(64, 16), leaf(256, 16), leaf(256), activation=activation, dropout_p=0.1))
 
 
+def int8_linear(rows, dtype, depth=2048, width=512):
+    x, weight = torch.zeros(rows, depth, dtype=dtype), Int8Weight.of(torch.zeros(width, depth))
+    tk.linear(x, weight, torch.zeros(width, dtype=dtype), activation="gelu")
+
+
 def add_rms_norm(width):
     train(*tk.add_rms_norm(leaf(64, width), leaf(64, width), leaf(width), return_sum=True))
 
@@ -147,6 +153,8 @@ CASES = {
     "attention packed": case(varlen, 48),
     "attention one pass": case(attention_kernel, "one_pass", [64, 64, 4, 1, None], padded=True),
     "product main": case(float32_product, 128, 4096, 256),
+    "int8 main one row": case(int8_linear, 1, BF16),
+    "int8 main many rows": case(int8_linear, 512, BF16),
     "decode main": case(decode, BF16, 128, beams=True),
     "rows main softmax": case(softmax, 512),
     "rows main add_layer_norm": case(add_layer_norm, 1024),
@@ -161,6 +169,8 @@ HOPPER_CASES = {
     "attention odd": case(attention, F16, 72, 43, attn_mask=torch.ones(43, 43, dtype=torch.bool)),
     "attention score options": score_options,
     "attention long packed": case(varlen, 300),
+    "int8 main float32": case(int8_linear, 512, F32),
+    "int8 odd": case(int8_linear, 3, F16, 131, 70),
     "decode float32": case(decode, F32, 256, beams=False),
     "rows wide softmax": case(softmax, 65_536, F32),
     "rows wide add_layer_norm": case(add_layer_norm, 65_536),

@@ -16,6 +16,7 @@ attention_forward = extension.attention_forward
 cross_entropy = extension.cross_entropy
 gated_activation_backward = extension.gated_activation_backward
 gated_activation_forward = extension.gated_activation_forward
+int8_linear = extension.int8_linear
 layer_norm_backward = extension.layer_norm_backward
 layer_norm_forward = extension.layer_norm_forward
 product = extension.product

@@ -18,6 +18,9 @@ from torch import Tensor
 
 MAX_HEAD_SIZE = 256
 ATTENTION_STATS = 4
+INT8_PANEL, INT8_QUAD, INT8_GROUP, INT8_OFFSET = 64, 4, 64, 128
+INT8_FORMAT = 1
+"""The version of the layout that `int8_linear` describes, which checkpoints store as it is."""
 UNBOUNDED = 2**30
 """A side of the attention band that hides nothing; also the limit on a sequence's length."""
 
@@ -192,6 +195,25 @@ class Kernels(Protocol):
         """Laid out as in forward. Each output may be any one of the inputs.
 
         `out` receives forward's result again, for a caller that did not keep it.
+        """
+
+    def int8_linear(
+        self,
+        out: Tensor,
+        input: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        activation: str,
+    ) -> None:
+        """`activation(input @ weight.T + bias)`, from (rows, inputs) to (rows, outputs).
+
+        The weight is stored rotated: each `INT8_GROUP` inputs of a row, padded with zeros, were
+        multiplied by Sylvester's Hadamard matrix. The kernel does the same to the input, divides it
+        by `INT8_GROUP`, and may round it to int8 with a scale for each group.
+        Element (n, k) is `scales[n] * (codes[n // 64, k // 4, n % 64, k % 4] - 128)`, where 64 is
+        `INT8_PANEL`, 4 is `INT8_QUAD` and 128 is `INT8_OFFSET`. `codes` is uint8, in whole panels,
+        and `scales` is float32 (outputs,).
         """
 
     def rotary(

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ..backends import load, thread
-from ..backends.products import product
 from ..backends.torch_internals import copy_each, direct_apply
 from .block_attention import attention_forward, key_and_value
 from .block_backward import block_backward, split_joint
@@ -23,6 +22,7 @@ from .block_low_rank import add_low_rank
 from .block_norm import normalize
 from .block_options import Options
 from .branches import AttentionBranch
+from .int8_weight import Int8Weight, project_rows
 
 
 def block_forward(
@@ -65,10 +65,17 @@ def block_forward(
     first_weights, first_biases = weights[:-1], biases[:-1] if is_attention or is_gated else [None]
     if memory is not None and count == 2:
         first_weights, first_biases = split_joint(weights[0], inner), split_joint(biases[0], inner)
+    fuses_activation = type(weights[0]) is Int8Weight and not (
+        is_attention or is_gated or factors or branch.dropout_p
+    )
     projected = []
     for index, weight in enumerate(first_weights):
         matrix = source if index else rows
-        projected.append(product(backend, matrix, weight.t(), first_biases[index]))
+        if fuses_activation:
+            activation = branch.activation or "identity"
+            projected.append(project_rows(backend, matrix, weight, biases[0], None, activation))
+            break
+        projected.append(project_rows(backend, matrix, weight, first_biases[index]))
         if factors and factors[2 * index] is not None:
             down, up = factors[2 * index : 2 * index + 2]
             lows[index] = add_low_rank(options, index, down, up, matrix, projected[-1])
@@ -80,11 +87,13 @@ def block_forward(
             heads = key_and_value(branch, shape, attended)
     elif is_gated:
         hidden, kept = gate_forward(options, projected, training), projected
+    elif fuses_activation:
+        hidden, kept = projected[0], ()
     else:
         hidden, kept = activation_forward(options, projected[0], biases[0], training)
     out = hidden.new_empty((*shape[:-1], weights[-1].size(0)))
     matrix = out.view(-1, out.size(-1))
-    product(backend, hidden, weights[-1].t(), biases[-1], matrix)
+    project_rows(backend, hidden, weights[-1], biases[-1], matrix)
     if factors and factors[-1] is not None:
         lows[-1] = add_low_rank(options, count - 1, factors[-2], factors[-1], hidden, matrix)
 
@@ -131,7 +140,7 @@ def block_forward(
 def _cast(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     cast, sources, copies = list(tensors), [], []
     for index, tensor in enumerate(tensors):
-        if tensor is not None and tensor.dtype is not dtype:
+        if tensor is not None and type(tensor) is not Int8Weight and tensor.dtype is not dtype:
             cast[index] = torch.empty_like(tensor, dtype=dtype)
             sources.append(tensor)
             copies.append(cast[index])

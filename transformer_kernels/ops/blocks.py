@@ -18,6 +18,7 @@ from .attention_operator import attention_route, head_size_obstacle
 from .block_node import apply_block, block_forward
 from .block_options import Dtypes, Options, further_tensors
 from .branches import AttentionBranch, Branch, FeedForwardBranch, Norm, add_and_norm
+from .int8_weight import Int8Weight, is_int8
 from .linear import ACTIVATIONS
 from .registration import tensor_count
 from .seed import Seeds
@@ -53,7 +54,13 @@ def residual_block(
         has_further = kind is AttentionBranch or fused.adapters or fused.output_norm
         further = further_tensors(fused) if has_further else {}
         tensors = (*operands, residual, *norms, *further.values())
+        has_int8 = Int8Weight in map(type, fused.weights)
+        if has_int8:  # such a weight serves any dtype, so only its device is planned for
+            scales = [weight.scales for weight in fused.weights if is_int8(weight)]
+            tensors = (*[None if is_int8(tensor) else tensor for tensor in tensors], *scales)
         route, dtypes = _plan(tensors, len(operands), norm is not None and norm.rms)
+        if has_int8 and route is not None and route.training:
+            route = None  # the op's own node refuses a backward pass
     if route is None or not (
         _fits(fused, input, residual, dropout_p, norm, pre_norm, route.training)
         and (not further or _further_tensors_fit(fused, input))

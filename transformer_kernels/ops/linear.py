@@ -11,7 +11,8 @@ from ..backends import kernels, products
 from ..backends import torch as composed
 from ..backends.products import as_matrix
 from ..errors import ArgumentError
-from . import autocast, checks, layout, routing
+from . import autocast, checks, int8_weight, layout, routing
+from .dropout import dropout
 from .registration import (
     Gradients,
     backward_needs_torch,
@@ -39,6 +40,8 @@ def linear(
     `activation` is None, "relu", "gelu" (the exact one, with erf), "gelu_tanh" or "silu".
     """
     dropout_p = checks.probability("dropout_p", dropout_p)
+    if int8_weight.is_int8(weight) and activation in ACTIVATIONS and isinstance(input, Tensor):
+        return dropout(int8_weight.linear(input, weight, bias, activation or "identity"), dropout_p)
     route, casts = _plan((input, weight, bias), activation, dropout_p != 0.0)
     if casts:
         input, weight, bias = autocast.lowered(input, weight, bias)

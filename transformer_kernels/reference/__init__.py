@@ -7,6 +7,7 @@ from .activation import gated_activation, gated_activation_backward
 from .attention import alibi, attention, attention_backward, band, decode_attention
 from .cross_entropy import cross_entropy, cross_entropy_backward
 from .dropout import attention_dropout_factors, dropout_factors
+from .int8 import int8_linear
 from .layer_norm import layer_norm, layer_norm_backward
 from .linear import linear, linear_backward
 from .rotary import rotary, rotary_backward
@@ -25,6 +26,7 @@ __all__ = [
     "dropout_factors",
     "gated_activation",
     "gated_activation_backward",
+    "int8_linear",
     "layer_norm",
     "layer_norm_backward",
     "linear",

@@ -46,6 +46,7 @@ BUILDS = {
     ),
 }
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.bool, torch.int32, torch.int64]
+DTYPES += [torch.uint8]
 ERRORS = {1: tk.ArgumentError, 2: IndexError, 3: RuntimeError}
 
 

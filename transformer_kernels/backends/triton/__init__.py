@@ -6,6 +6,7 @@ from .attention.forward import attention_forward
 from .cross_entropy import cross_entropy
 from .decode_attention import decode_attention
 from .gated_activation import gated_activation_backward, gated_activation_forward
+from .int8_linear import int8_linear
 from .layer_norm import layer_norm_backward, layer_norm_forward
 from .product import product
 from .rotary import rotary
@@ -20,6 +21,7 @@ __all__ = [
     "decode_attention",
     "gated_activation_backward",
     "gated_activation_forward",
+    "int8_linear",
     "layer_norm_backward",
     "layer_norm_forward",
     "product",

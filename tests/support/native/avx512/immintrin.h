@@ -42,6 +42,8 @@ TK_STAND_IN __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low)
   TK_BY_LANE(__m512bh, 32, rounded(i < 16 ? low[i] : high[i - 16]))
 TK_STAND_IN __m512bh _mm512_permutexvar_epi16(__m512i order, __m512i a)
   TK_BY_LANE(__m512bh, 32, ((__m512bh)a)[((__m512bh)order)[i] % 32])
+TK_STAND_IN __m512i _mm512_madd_epi16(__m512i a, __m512i b)
+  TK_BY_LANE(__m512i, 16, int16_t(a[i]) * int16_t(b[i]) + int16_t(a[i] >> 16) * int16_t(b[i] >> 16))
 TK_STAND_IN void _mm512_mask_storeu_ps(float* to, uint16_t mask, __m512 a) {
   for (int i = 0; i < 16; ++i) if (mask >> i & 1) to[i] = a[i];
 }

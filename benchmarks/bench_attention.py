@@ -173,6 +173,24 @@ def bench_score_options(compare: Comparison, option: str) -> None:
     compare("attention training: soft cap, ALiBi, sinks", case, calls, dtype, flops=flops)
 
 
+@sizes("tokens, group", [(5, 4)], [(8, 4), (5, 1), (1, 8)])
+def bench_decode_grouped(compare: Comparison, tokens: int, group: int) -> None:
+    """Several tokens, as speculative decoding checks them."""
+    dtype, length = main_dtype(compare.device), 2048
+    _, keys, values = inputs(compare, (2, 8, length, 64), dtype)
+    query = compare.randn(keys.size(0), 8 * group, tokens, 64, dtype=dtype)
+    lengths = torch.full(keys.shape[:1], length, dtype=torch.int32, device=compare.device)
+    causal = lengths.new_ones((tokens, length), dtype=torch.bool).tril(length - tokens)
+    mask = causal if tokens > 1 else None
+    calls = {
+        OURS: partial(tk.decode_attention, query, keys, values, lengths),
+        EAGER: partial(F.scaled_dot_product_attention, query, keys, values, mask, enable_gqa=True),
+    }
+    case = f"{tokens} token{'s' * (tokens > 1)}, groups of {group}, cache {tuple(keys.shape)}"
+    work = {"flops": 4 * query.numel() * length, "bytes_moved": 2 * keys.nbytes}
+    compare("decode attention", case, calls, dtype, **work)
+
+
 @sizes("shape", [(8, 8, 2048, 64)], [(1, 8, 32_768, 128), (32, 8, 60, 64)])
 def bench_decode(compare: Comparison, shape: Shape) -> None:
     dtype = main_dtype(compare.device)

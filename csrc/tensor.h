@@ -57,8 +57,14 @@ struct Attention {
 };
 
 struct Decode {
-  Tensor query, key_cache, value_cache, lengths, key, value, cache_index, alibi_slopes, sinks;
+  Tensor query, key_cache, value_cache, lengths, key, value, cache_index, alibi_slopes, sinks,
+      starts, bias;
   float scale, softcap;
+  int64_t left, right;
+  bool is_paged;
+
+  int64_t tokens() const { return query.ndim == 4 ? query.size(2) : 1; }
+  int64_t capacity() const { return key_cache.size(2) * (is_paged ? cache_index.size(1) : 1); }
 };
 
 // Reaches Python as `ArgumentError`.
@@ -92,8 +98,8 @@ inline void check_dtypes(const Tensor& out, const Attention& call) {
 inline void check_dtypes(const Tensor& out, const Decode& call) {
   require_floats(out);
   require_dtype(out.dtype, call.query, call.key_cache, call.value_cache, call.key, call.value);
-  require_dtype(DType::kInt32, call.lengths, call.cache_index);
-  require_dtype(DType::kFloat32, call.alibi_slopes, call.sinks);
+  require_dtype(DType::kInt32, call.lengths, call.cache_index, call.starts);
+  require_dtype(DType::kFloat32, call.alibi_slopes, call.sinks, call.bias);
 }
 
 }  // namespace tk

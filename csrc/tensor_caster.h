@@ -105,8 +105,10 @@ struct type_caster<tk::Decode> {
   PYBIND11_TYPE_CASTER(tk::Decode, const_name("Decode"));
   bool load(handle source, bool) {
     tk::dlpack::Fields f(source);
-    value = {f.tensor(), f.tensor(), f.tensor(), f.tensor(),        f.tensor(),       f.tensor(),
-             f.tensor(), f.tensor(), f.tensor(), f.scalar<float>(), f.scalar<float>()};
+    value = {f.tensor(),        f.tensor(),          f.tensor(),          f.tensor(),
+             f.tensor(),        f.tensor(),          f.tensor(),          f.tensor(),
+             f.tensor(),        f.tensor(),          f.tensor(),          f.scalar<float>(),
+             f.scalar<float>(), f.scalar<int64_t>(), f.scalar<int64_t>(), f.scalar<bool>()};
     return true;
   }
 };

@@ -1,120 +1,13 @@
-// Attention for a few queries, where reading the keys is the cost. The lanes run along the head
-// dimension, and keys and values are used where they lie: each is a pointer, so a beam's history
-// may be spread over the cache's rows.
+// Attention for a few queries, where reading the keys is most of the cost.
 #include <string>
 
-#include "attention.h"
+#include "few_queries.h"
 
 namespace tk::TK_ISA {
 namespace {
 
-// Up to kKeyTile keys and their values.
-template <class T>
-struct KeyList {
-  const T *keys[kKeyTile], *values[kKeyTile];
-  int count = 0;
-  int64_t to_next = 0;  // a guess at the distance from a key to its like in the next list
-};
-
-template <class T>
-TK_INLINE void prefetch(const T* row, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 3);
-}
-
-// The online softmax of several queries, which share each KeyList while it is in cache.
-class Queries {
- public:
-  Queries(int64_t count, int64_t dim, int64_t value_dim, float scale, float softcap)
-      : dim_(dim),
-        value_dim_(value_dim),
-        scale_(scale),
-        softcap_(softcap),
-        queries_(count, dim),
-        acc_(count, value_dim),
-        row_max_(count),
-        row_sum_(count) {}
-
-  void start(int64_t slot, const Matrix& query, float sink) {
-    read_rows(queries_.from_row(slot), query);
-    fill(acc_.row(slot), acc_.stride, 0);
-    row_max_[slot] = sink, row_sum_[slot] = sink != -kInfinity;
-  }
-
-  // `bias`, if given, has an entry for each key of the list.
-  template <class T>
-  void attend(int64_t slot, const KeyList<T>& list, const float* bias) {
-    alignas(64) float scores[kKeyTile];
-    const float old_max = row_max_[slot];
-    const float row_max =
-        std::max(old_max, reduce_max(list.count, [&](int64_t i, auto part) TK_LAMBDA {
-                   Vec score = dot_products(queries_.row(slot), list, i) * scale_;
-                   if (softcap_) score = tanh(score / softcap_) * softcap_;
-                   if (bias) score = add_bias(score, load(bias + i, part));
-                   store(scores + i, score);
-                   return score;
-                 }));
-    const Vec base = finite_or_zero(splat(row_max)), factor = exp(old_max - base);
-    row_max_[slot] = row_max;
-    row_sum_[slot] =
-        row_sum_[slot] * factor[0] + reduce_sum(list.count, [&](int64_t i, auto) TK_LAMBDA {
-          store(scores + i, exp(load(scores + i) - base));
-          return load(scores + i);
-        });
-    int64_t i = 0;
-    for (; i + 8 * kLanes <= value_dim_; i += 8 * kLanes)
-      add_values<8>(slot, list, scores, factor, i, Whole{});
-    for (; i + 4 * kLanes <= value_dim_; i += 4 * kLanes)
-      add_values<4>(slot, list, scores, factor, i, Whole{});
-    for (; i + 2 * kLanes <= value_dim_; i += 2 * kLanes)
-      add_values<2>(slot, list, scores, factor, i, Whole{});
-    for_each_vec(value_dim_ - i, [&](int64_t rest, auto part) {
-      add_values<1>(slot, list, scores, factor, i + rest, part);
-    });
-  }
-
-  void finish(int64_t slot, const Matrix& out) const {
-    write_rows(out, acc_.from_row(slot), row_sum_[slot] == 0 ? 0 : 1 / row_sum_[slot]);
-  }
-
- private:
-  // Lane l is the query's product with key `first + l`, or zero past the list.
-  template <class T>
-  TK_INLINE Vec dot_products(const float* query, const KeyList<T>& list, int64_t first) const {
-    Vec sums[kLanes] = {};
-    TK_UNROLL for (int l = 0; l < kLanes; ++l) {
-      if (first + l >= list.count) break;
-      const T *key = list.keys[first + l], *value = list.values[first + l];
-      for_each_vec(dim_, [&](int64_t i, auto part)
-                             TK_LAMBDA { sums[l] += load(query + i) * load(key + i, part); });
-      prefetch(value, value_dim_);
-    }
-    transpose(sums);
-    TK_UNROLL for (int step = kLanes / 2; step > 0; step /= 2) {
-      TK_UNROLL for (int l = 0; l < step; ++l) sums[l] += sums[l + step];
-    }
-    return sums[0];
-  }
-
-  template <int Vecs, class T, class Part>
-  TK_INLINE void add_values(int64_t slot, const KeyList<T>& list, const float* weights, Vec factor,
-                            int64_t column, Part part) {
-    Vec sums[Vecs] = {};
-    for (int key = 0; key < list.count; ++key) {
-      const T* value = list.values[key] + column;
-      if (column == 0) prefetch(list.keys[key] + list.to_next, dim_);
-      TK_UNROLL for (int v = 0; v < Vecs; ++v) sums[v] +=
-          weights[key] * load(value + v * kLanes, part);
-    }
-    float* to = acc_.row(slot) + column;
-    TK_UNROLL for (int v = 0; v < Vecs; ++v)
-        store(to + v * kLanes, load(to + v * kLanes) * factor + sums[v]);
-  }
-
-  const int64_t dim_, value_dim_;
-  const float scale_, softcap_;
-  OwnedPanel queries_, acc_;
-  Buffer row_max_, row_sum_;
-};
+// From this many queries to a key head, products across the queries beat one query at a time.
+constexpr int64_t kFewestStacked = kLanes == 16 ? 5 : 4;
 
 template <class T>
 T* vector_at(const Tensor& tensor, int64_t batch, int64_t head, int64_t position = 0) {
@@ -122,75 +15,122 @@ T* vector_at(const Tensor& tensor, int64_t batch, int64_t head, int64_t position
          position * tensor.stride(2);
 }
 
-Matrix token_of(const Tensor& tensor, int64_t batch, int64_t head) {
-  return {tensor, batch * tensor.stride(0) + head * tensor.stride(1), 0, 1, tensor.size(2)};
+Matrix token_of(const Tensor& tensor, int64_t batch, int64_t head, int64_t token) {
+  const int64_t offset = batch * tensor.stride(0) + head * tensor.stride(1);
+  return {tensor, offset + token * tensor.stride(2), 0, 1, tensor.size(-1)};
 }
 
-int64_t cache_row(const Decode& call, int64_t sequence, int64_t position) {
+struct Place {
+  int64_t row, slot;
+};
+
+Place place_of(const Decode& call, int64_t sequence, int64_t position) {
   const Tensor& index = call.cache_index;
-  if (!index) return sequence;
-  return index.as<int32_t>()[sequence * index.strides[0] + position * index.strides[1]];
+  if (!index) return {sequence, position};
+  const int32_t* rows = index.as<int32_t>() + sequence * index.strides[0];
+  if (!call.is_paged) return {rows[position * index.strides[1]], position};
+  const int32_t block = call.key_cache.size(2), at = position;
+  return {rows[at / block * index.strides[1]], at % block};
 }
+
+// A sequence's positions: new ones from `held`, queries from `own`, and visible ones from `begin`.
+struct Positions {
+  Positions(const Decode& call, int64_t sequence)
+      : held(call.lengths.as<int32_t>()[sequence]),
+        end(held + (call.key ? call.tokens() : 0)),
+        own(end - call.tokens()),
+        begin(std::max<int64_t>(
+            {0, own - call.left, call.starts ? call.starts.as<int32_t>()[sequence] : 0})) {}
+
+  int64_t held, end, own, begin;
+};
 
 // Before anything is written, so that a refused call leaves the cache as it was.
 int64_t count_checked_positions(const Decode& call) {
-  const int64_t capacity = call.key_cache.size(2);
   int64_t positions = 0;
   for (int64_t sequence = 0; sequence < call.query.size(0); ++sequence) {
-    const int64_t length = call.lengths.as<int32_t>()[sequence], used = length + bool(call.key);
-    if (length < 0 || used > capacity) {
+    const Positions at(call, sequence);
+    if (at.held < 0 || at.end > call.capacity()) {
       throw ArgumentError("lengths[" + std::to_string(sequence) + "] does not fit a cache of " +
-                          std::to_string(capacity) + " positions");
+                          std::to_string(call.capacity()) + " positions");
     }
-    for (int64_t position = 0; call.cache_index && position < used; ++position) {
-      const int64_t row = cache_row(call, sequence, position);
+    for (int64_t i = std::min(at.begin, at.held); call.cache_index && i < at.end; ++i) {
+      const int64_t row = place_of(call, sequence, i).row;
       if (row < 0 || row >= call.key_cache.size(0)) {
-        throw ArgumentError("cache_index names a row that the cache does not have");
+        throw ArgumentError("cache_index or block_table names a row that the cache does not have");
       }
     }
-    positions += used;
+    positions += std::max<int64_t>(0, at.end - at.begin);
   }
   return positions;
 }
 
-template <class T>
-void decode_unit(Queries& queries, const Tensor& out, const Decode& call, int64_t unit) {
-  const int64_t kv_heads = call.key_cache.size(1), group = call.query.size(1) / kv_heads;
-  // Neighbouring units are one head of neighbouring sequences: beams, which share keys.
-  const int64_t sequence = unit % out.size(0), kv_head = unit / out.size(0);
-  int64_t length = call.lengths.as<int32_t>()[sequence];
-  if (call.key) {
-    const int64_t row = cache_row(call, sequence, length);
-    const auto append = [&](const Tensor& cache, const Tensor& token) {
-      std::memmove(vector_at<T>(cache, row, kv_head, length),
-                   vector_at<T>(token, sequence, kv_head), token.size(2) * sizeof(T));
-    };
-    append(call.key_cache, call.key), append(call.value_cache, call.value), ++length;
+// The band, ALiBi and the bias of one query, for `count` keys of which the first is `behind` it.
+const float* read_bias(float* to, int64_t count, int64_t behind, const Decode& call,
+                       int64_t sequence, int64_t head) {
+  const bool is_clear = behind <= call.left && count - 1 - behind <= call.right;
+  if (is_clear && !call.alibi_slopes && !call.bias) return nullptr;
+  const float* by_distance = call.bias ? call.bias.as<float>() + head * call.bias.size(1) : nullptr;
+  for (int64_t key = 0; key < count; ++key) {
+    const int64_t distance = behind - key;
+    to[key] =
+        by_distance ? by_distance[std::clamp<int64_t>(distance, 0, call.bias.size(1) - 1)] : 0;
+    if (distance > call.left || -distance > call.right) to[key] = -kInfinity;
   }
-  for (int64_t g = 0; g < group; ++g)
-    queries.start(g, token_of(call.query, sequence, kv_head * group + g),
-                  sink_of(call, kv_head * group + g));
-  for (int64_t first = 0; first < length; first += kKeyTile) {
+  if (call.alibi_slopes) subtract_alibi(to, count, alibi_slope(call, sequence, head), -behind);
+  return to;
+}
+
+// A slot is one token of one of the query heads that share the unit's key head.
+template <class T, class Softmax>
+void decode_unit(Softmax& queries, const Tensor& out, const Decode& call, int64_t unit) {
+  const int64_t group = call.query.size(1) / call.key_cache.size(1), tokens = call.tokens();
+  // Neighbouring units are one head of neighbouring sequences: beams, which share keys.
+  const int64_t sequence = unit % out.size(0), kv_head = unit / out.size(0), slots = group * tokens;
+  const auto head_of = [&](int64_t slot) { return kv_head * group + slot / tokens; };
+  const Positions at(call, sequence);
+  for (int64_t position = at.held; position < at.end; ++position) {
+    const Place place = place_of(call, sequence, position);
+    const auto append = [&](const Tensor& cache, const Tensor& from) {
+      std::memmove(vector_at<T>(cache, place.row, kv_head, place.slot),
+                   vector_at<T>(from, sequence, kv_head, position - at.held),
+                   from.size(-1) * sizeof(T));
+    };
+    append(call.key_cache, call.key), append(call.value_cache, call.value);
+  }
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    queries.start(slot, token_of(call.query, sequence, head_of(slot), slot % tokens),
+                  sink_of(call, head_of(slot)));
+  }
+  for (int64_t first = at.begin; first < at.end; first += kKeyTile) {
     KeyList<T> list;
-    for (; list.count < std::min<int64_t>(kKeyTile, length - first); ++list.count) {
-      const int64_t position = first + list.count, row = cache_row(call, sequence, position);
-      list.keys[list.count] = vector_at<T>(call.key_cache, row, kv_head, position);
-      list.values[list.count] = vector_at<T>(call.value_cache, row, kv_head, position);
+    for (; list.count < std::min<int64_t>(kKeyTile, at.end - first); ++list.count) {
+      const Place place = place_of(call, sequence, first + list.count);
+      list.keys[list.count] = vector_at<T>(call.key_cache, place.row, kv_head, place.slot);
+      list.values[list.count] = vector_at<T>(call.value_cache, place.row, kv_head, place.slot);
     }
     const Tensor& keys = call.key_cache;
-    list.to_next = first + kKeyTile < length ? kKeyTile * keys.stride(2) : keys.stride(0);
-    for (int64_t g = 0; g < group; ++g) {
-      alignas(64) float bias[kKeyTile];
-      if (call.alibi_slopes) {
-        fill(bias, list.count, 0);
-        const float slope = alibi_slope(call, sequence, kv_head * group + g);
-        subtract_alibi(bias, list.count, slope, first - (length - 1));
-      }
-      queries.attend(g, list, call.alibi_slopes ? bias : nullptr);
-    }
+    list.to_next = first + kKeyTile < at.end ? kKeyTile * keys.stride(2) : keys.stride(0);
+    queries.attend_all(slots, list, [&](int64_t slot, float* bias) {
+      const int64_t behind = at.own + slot % tokens - first;
+      return read_bias(bias, list.count, behind, call, sequence, head_of(slot));
+    });
   }
-  for (int64_t g = 0; g < group; ++g)
-    queries.finish(g, token_of(out, sequence, kv_head * group + g));
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    queries.finish(slot, token_of(out, sequence, head_of(slot), slot % tokens));
+  }
+}
+
+template <class T, class Softmax>
+void decode_units(int threads, const Tensor& out, const Decode& call) {
+  const int64_t heads = out.size(1), kv_heads = call.key_cache.size(1), tokens = call.tokens();
+  const int64_t units = out.size(0) * kv_heads, dim = call.query.size(-1), value_dim = out.size(-1);
+  const int64_t elements = count_checked_positions(call) * heads * tokens * (dim + value_dim);
+  share_tasks(threads_for(threads, units, elements), units, [&] {
+    return
+        [&, queries = Softmax(heads / kv_heads * tokens, dim, value_dim, call.scale, call.softcap)](
+            int64_t unit) mutable { decode_unit<T>(queries, out, call, unit); };
+  });
 }
 
 template <class T>
@@ -233,15 +173,10 @@ void attend_unit(Queries& queries, const Tensor& out, const Attention& call, con
 
 void decode_attention(int threads, Out out, const Decode& call) {
   check_dtypes(out, call);
-  const int64_t heads = out.size(1), kv_heads = call.key_cache.size(1),
-                units = out.size(0) * kv_heads;
-  const int64_t dim = call.query.size(2), value_dim = out.size(2);
-  const int64_t elements = count_checked_positions(call) * heads * (dim + value_dim);
+  const bool stacks = out.size(1) / call.key_cache.size(1) * call.tokens() >= kFewestStacked;
   with_floats(out, [&]<class T>(T*) {
-    share_tasks(threads_for(threads, units, elements), units, [&] {
-      return [&, queries = Queries(heads / kv_heads, dim, value_dim, call.scale, call.softcap)](
-                 int64_t unit) mutable { decode_unit<T>(queries, out, call, unit); };
-    });
+    stacks ? decode_units<T, StackedQueries>(threads, out, call)
+           : decode_units<T, Queries>(threads, out, call);
   });
 }
 

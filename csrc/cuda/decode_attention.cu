@@ -1,8 +1,8 @@
-// One new token against a cache. Reading the cache is the whole cost, so tensor cores are not used.
+// New tokens against a cache. Reading the cache is the whole cost, so tensor cores are not used.
 //
-// A block owns one split of one key head's positions, for up to four of the query heads that share
-// it. Within the block a team of lanes owns every n-th key, each lane eight of its elements, and
-// keeps its own online softmax. Teams are merged once, at the end.
+// A block owns one split of one key head's positions, for one token of up to four of the query
+// heads that share it. Within the block a team of lanes owns every n-th key, each lane eight of its
+// elements, and keeps its own online softmax. Teams are merged once, at the end.
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -34,10 +34,12 @@ struct Problem {
   Strided out, query, key_cache, value_cache, key, value;
   Strided cache_index;  // by sequence and, in `by_head`, by position
   Strided alibi_slopes;
-  const float* sinks;
-  const int32_t* lengths;
+  const float *sinks, *bias;
+  const int32_t *lengths, *starts;
   float* partials;
   int rows, capacity, kv_heads, group, dim, value_dim, splits, team_size;
+  int tokens, left, right, distances;
+  int block_size;  // 0 unless the cache is paged
   float scale, softcap;
 };
 
@@ -80,54 +82,69 @@ struct Running {
 __device__ float score_of(const Problem& p, float product, int sequence, int head, int distance) {
   float score = product * (p.scale * kLog2E);
   if (p.softcap) score = tanhf(product * p.scale / p.softcap) * (p.softcap * kLog2E);
-  if (p.alibi_slopes.data) score -= *p.alibi_slopes.at<float>(sequence, head) * kLog2E * distance;
+  if (p.alibi_slopes.data)
+    score -= *p.alibi_slopes.at<float>(sequence, head) * kLog2E * abs(distance);
+  if (p.bias)
+    score += p.bias[int64_t{head} * p.distances + min(max(distance, 0), p.distances - 1)] * kLog2E;
   return score;
 }
 
 // -1 for an index outside the cache, so that nothing is touched there.
 __device__ int cache_row(const Problem& p, int sequence, int position) {
   if (!p.cache_index.data) return sequence;
-  const int row = *p.cache_index.at<int32_t>(sequence, position);
+  const int row =
+      *p.cache_index.at<int32_t>(sequence, p.block_size ? position / p.block_size : position);
   return row >= 0 && row < p.rows ? row : -1;
 }
 
+__device__ int cache_slot(const Problem& p, int position) {
+  return p.block_size ? position % p.block_size : position;
+}
+
 template <class T>
-__device__ void append(const Problem& p, int sequence, int kv_head, int position) {
-  const int row = cache_row(p, sequence, position);
+__device__ void append(const Problem& p, int sequence, int kv_head, int position, int token) {
+  const int row = cache_row(p, sequence, position), slot = cache_slot(p, position);
   if (row < 0) return;
   for (int i = threadIdx.x; i < p.dim; i += kThreads) {
-    p.key_cache.at<T>(row, kv_head, position)[i] = p.key.at<T>(sequence, kv_head)[i];
+    p.key_cache.at<T>(row, kv_head, slot)[i] = p.key.at<T>(sequence, kv_head, token)[i];
   }
   for (int i = threadIdx.x; i < p.value_dim; i += kThreads) {
-    p.value_cache.at<T>(row, kv_head, position)[i] = p.value.at<T>(sequence, kv_head)[i];
+    p.value_cache.at<T>(row, kv_head, slot)[i] = p.value.at<T>(sequence, kv_head, token)[i];
   }
 }
 
 // Unless told how few blocks must fit a multiprocessor, the compiler spills to fit one more.
 template <class T, int Heads, bool Wide>
 __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
-  const int chunks = p.group / Heads, index = blockIdx.x / chunks;
+  const int chunks = p.group / Heads, token = blockIdx.x / chunks % p.tokens;
+  const int index = blockIdx.x / chunks / p.tokens;
   const int split = index % p.splits, kv_head = index / p.splits % p.kv_heads;
   const int sequence = index / p.splits / p.kv_heads;
   const int first_head = kv_head * p.group + blockIdx.x % chunks * Heads;
   const int teams = kThreads / p.team_size, team = threadIdx.x / p.team_size;
   const int first = threadIdx.x % p.team_size * kPerLane;
 
-  const int held = p.lengths[sequence], appended = p.key.data != nullptr;
+  const int held = p.lengths[sequence], appended = p.key.data ? p.tokens : 0;
   const bool lengths_fit_the_cache = held >= 0 && held <= p.capacity - appended;
   assert(lengths_fit_the_cache);
   const int length = lengths_fit_the_cache ? held + appended : 0;
-  const int share = (length + p.splits - 1) / p.splits;
-  const int begin = split * share, end = min(begin + share, length);
-  if (appended && begin < end && end == length) {  // the split that reads the new token writes it
-    append<T>(p, sequence, kv_head, held);
-    __syncthreads();
+  const int own = length - p.tokens + token, visible_end = min(length, own + p.right + 1);
+  const int visible = min(max(max(own - p.left, 0), p.starts ? p.starts[sequence] : 0), length);
+  const int share = (max(visible_end - visible, 0) + p.splits - 1) / p.splits;
+  const int begin = visible + split * share, end = min(begin + share, visible_end);
+  // A block writes the new tokens that it reads. Blocks that write the same one write equal bytes.
+  for (int position = length - appended; lengths_fit_the_cache && position < length; ++position) {
+    if ((position >= begin && position < end) || (position == own && split == 0)) {
+      append<T>(p, sequence, kv_head, position, position - held);
+    }
   }
+  __syncthreads();
 
   float query[Heads][kPerLane], acc[Heads][kPerLane] = {}, row_max[Heads], row_sum[Heads] = {};
 #pragma unroll
   for (int h = 0; h < Heads; ++h) {
-    const Piece<T> piece = load_piece<false>(p.query.at<T>(sequence, first_head + h), first, p.dim);
+    const Piece<T> piece =
+        load_piece<false>(p.query.at<T>(sequence, first_head + h, token), first, p.dim);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) query[h][i] = float(piece.elements[i]);
     const bool holds_sink = p.sinks && split == 0 && team == 0;
@@ -145,8 +162,9 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
       const int row = position < end ? cache_row(p, sequence, position) : -1;
       cache_index_names_rows_of_the_cache &= position >= end || row >= 0;
       if (row < 0) continue;
-      keys[k] = load_piece<Wide>(p.key_cache.at<T>(row, kv_head, position), first, p.dim);
-      values[k] = load_piece<Wide>(p.value_cache.at<T>(row, kv_head, position), first, p.value_dim);
+      const int slot = cache_slot(p, position);
+      keys[k] = load_piece<Wide>(p.key_cache.at<T>(row, kv_head, slot), first, p.dim);
+      values[k] = load_piece<Wide>(p.value_cache.at<T>(row, kv_head, slot), first, p.value_dim);
     }
 #pragma unroll
     for (int h = 0; h < Heads; ++h) {
@@ -163,7 +181,7 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         const int position = start + k * teams + team;
-        const float score = score_of(p, scores[k], sequence, first_head + h, length - 1 - position);
+        const float score = score_of(p, scores[k], sequence, first_head + h, own - position);
         scores[k] = position < end ? score : -INFINITY;
         new_max = fmaxf(new_max, scores[k]);
       }
@@ -198,17 +216,18 @@ __global__ void __launch_bounds__(kThreads, 2) decode_kernel(const Problem p) {
       merged.merge(all_maxima[h][t], all_sums[h][t], all_acc[h][t * p.team_size * kPerLane + i]);
     }
     if (!p.partials) {
-      p.out.at<T>(sequence, first_head + h)[i] = T(merged.result());
+      p.out.at<T>(sequence, first_head + h, token)[i] = T(merged.result());
       continue;
     }
     const int64_t head = int64_t{sequence} * p.kv_heads * p.group + first_head + h;
-    float* partial = p.partials + (head * p.splits + split) * (p.value_dim + 2);
+    float* partial =
+        p.partials + ((head * p.tokens + token) * p.splits + split) * (p.value_dim + 2);
     partial[i] = merged.acc;
     if (i == 0) partial[p.value_dim] = merged.row_max, partial[p.value_dim + 1] = merged.row_sum;
   }
 }
 
-// A block merges the splits of one head.
+// A block merges the splits of one query.
 template <class T>
 __global__ void __launch_bounds__(kThreads) merge_kernel(const Problem p) {
   const int stride = p.value_dim + 2;
@@ -259,7 +278,7 @@ cudaError_t launch(const Problem& p, int64_t batch, bool wide, cudaStream_t stre
                       : heads == 4 ? decode_kernel<T, 4, true>
                       : heads == 2 ? decode_kernel<T, 2, true>
                                    : decode_kernel<T, 1, true>;
-  const int64_t all_heads = batch * p.kv_heads * p.group;
+  const int64_t all_heads = batch * p.kv_heads * p.group * p.tokens;
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(all_heads / heads * p.splits);
   config.blockDim = dim3(kThreads);
@@ -281,10 +300,17 @@ void decode_attention(const Tensor& out, const Tensor& partials, const Decode& c
   p.partials = partials.as<float>();
   p.rows = call.key_cache.size(0);
   p.kv_heads = call.key_cache.size(1);
-  p.capacity = call.key_cache.size(2);
+  p.capacity = call.capacity();
+  p.block_size = call.is_paged ? call.key_cache.size(2) : 0;
+  p.tokens = call.tokens();
+  p.left = call.left;
+  p.right = call.right;
+  p.starts = call.starts.as<int32_t>();
+  p.bias = call.bias.as<float>();
+  p.distances = call.bias ? call.bias.size(1) : 0;
   p.group = out.size(1) / p.kv_heads;
-  p.dim = call.query.size(2);
-  p.value_dim = out.size(2);
+  p.dim = call.query.size(-1);
+  p.value_dim = out.size(-1);
   p.splits = partials ? partials.size(2) : 1;
   p.scale = call.scale;
   p.softcap = call.softcap;

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
@@ -110,3 +111,60 @@ def test_soft_cap_alibi_and_sinks(backend, dtype, capacity):
         args = (*map(array, inputs), 0.25, bias, None, 1.5, array(options["sinks"]))
         plain = plain_attention(*inputs, tensor(bias, torch.float32), 1.5, options["sinks"])
         assert_accurate(out[None, row, :, None], plain, reference.attention(*args)[0])
+
+
+def check_tokens(dtype, lengths, tokens, heads, page=0, starts=None, left=None, **options):
+    """Every place that must not be read holds NaN, and every table entry that must not is -1."""
+    batch, capacity, is_causal = len(lengths), 576, options.get("is_causal", True)
+    query = torch.randn(batch, tokens, heads, 16, dtype=dtype).transpose(1, 2)
+    history = torch.randn(2, batch, 1, capacity, 16, dtype=dtype)
+    new = torch.stack([history[:, row, :, n : n + tokens] for row, n in enumerate(lengths)], 1)
+    firsts = [
+        max(s, n - (left or capacity)) for s, n in zip(starts or [0] * batch, lengths, strict=True)
+    ]
+    positions, held = torch.arange(capacity), torch.tensor(lengths)[:, None]
+    is_absent = (positions < torch.tensor(firsts)[:, None]) | (positions >= held)
+    is_new = (positions >= held) & (positions < held + tokens)
+    caches, expected = (
+        history.masked_fill(hidden[:, None, :, None], math.nan)
+        for hidden in (is_absent, is_absent & ~is_new)
+    )
+    if page:
+        order = torch.randperm(batch * capacity // page)
+        caches, expected = (c.reshape(2, -1, 1, page, 16)[:, order] for c in (caches, expected))
+        is_unused = (is_absent & ~is_new).view(batch, -1, page).all(2)
+        options["block_table"] = order.argsort().view(batch, -1).masked_fill(is_unused, -1)
+    options |= {"window": (left, None), "starts": starts and torch.tensor(starts)}
+    out = tk.decode_attention(query, *caches, held[:, 0], key=new[0], value=new[1], **options)
+
+    torch.testing.assert_close(caches, expected, rtol=0, atol=0, equal_nan=True)
+    for row, (first, length) in enumerate(zip(firsts, lengths, strict=True)):
+        keys = length + tokens - first
+        inputs = (query[None, row], *history[:, None, row, :, first : length + tokens])
+        band = reference.band(tokens, keys, left, 0 if is_causal else None, keys - tokens)
+        bias = np.where(band, 0.0, -np.inf)
+        if "bias" in options:
+            behind = np.arange(keys - tokens, keys)[:, None] - np.arange(keys)
+            bias = bias + array(options["bias"])[:, behind.clip(0, options["bias"].size(1) - 1)]
+        plain = plain_attention(*inputs, tensor(bias, torch.float32), None, None).nan_to_num()
+        exact = reference.attention(*map(array, inputs), 0.25, bias)[0]
+        assert_accurate(out[None, row], plain, exact)
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 2), (3, 1), (5, 4)])
+@pytest.mark.parametrize("page", [0, 48])
+def test_several_tokens_with_left_padding(backend, dtype, tokens, heads, page):
+    check_tokens(dtype, [510, 3], tokens, heads, page, starts=[70, 0])
+
+
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 1), (3, 1), (35, 2)])
+def test_a_window_and_a_bias_by_distance(backend, tokens, heads):
+    check_tokens(torch.float32, [300, 0], tokens, heads, 16, left=20, bias=torch.randn(heads, 9))
+
+
+def test_tokens_that_see_each_other(backend):
+    check_tokens(torch.float32, [130, 0], 3, 2, is_causal=False)
+
+
+def test_new_tokens_that_are_padding_are_stored_and_see_nothing(backend):
+    check_tokens(torch.float32, [0, 0], 4, 1, starts=[2, 0])

@@ -136,6 +136,13 @@ def decode(dtype, dim, beams):
     tk.decode_attention(token, cache, cache, lengths, key=token, value=token, cache_index=index)
 
 
+def paged_decode():
+    cache, new = torch.zeros(9, 2, 16, 64, dtype=BF16), torch.zeros(2, 2, 5, 64, dtype=BF16)
+    starts, table = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 64, dtype=torch.int32)
+    options = {"block_table": table, "starts": starts, "bias": torch.zeros(8, 9)}
+    tk.decode_attention(new.repeat(1, 4, 1, 1), cache, cache, starts, key=new, value=new, **options)
+
+
 def varying_lengths():
     for length in range(100, 201):
         attention(length=length, padded=True, is_causal=True)
@@ -171,6 +178,7 @@ HOPPER_CASES = {
     "attention long packed": case(varlen, 300),
     "int8 main float32": case(int8_linear, 512, F32),
     "int8 odd": case(int8_linear, 3, F16, 131, 70),
+    "decode paged": paged_decode,
     "decode float32": case(decode, F32, 256, beams=False),
     "rows wide softmax": case(softmax, 65_536, F32),
     "rows wide add_layer_norm": case(add_layer_norm, 65_536),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .interface import Decode
+from .interface import Decode, decode_capacity
 from .torch_internals import constant_under_compile
 
 
@@ -46,13 +46,13 @@ def blocks_to_fill(tensor: Tensor) -> int:
 def decode_partials(out: Tensor, call: Decode) -> Tensor | None:
     """Room to split each sequence's keys across blocks, if the batch alone leaves the card idle.
 
-    A split leaves its weighted values, its top score and its total. The count comes from the
+    A split leaves its weighted values, its largest score and its sum. The count comes from the
     cache's capacity, since reading the lengths would sync.
     """
-    batch, heads, value_dim = out.shape
-    _, kv_heads, capacity, _ = call.key_cache.shape
+    batch, kv_heads, value_dim = out.shape[0], call.key_cache.shape[1], out.shape[-1]
+    capacity = min(decode_capacity(call), call.left + 1)
     splits = min(blocks_to_fill(out) // (batch * kv_heads), capacity // _FEWEST_KEYS_IN_A_SPLIT)
     if splits <= 1:
         return None
-    shape = (batch, heads, min(splits, _MOST_SPLITS), value_dim + 2)
+    shape = (batch, out.numel() // (batch * value_dim), min(splits, _MOST_SPLITS), value_dim + 2)
     return out.new_empty(shape, dtype=torch.float32)

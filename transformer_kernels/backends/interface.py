@@ -67,24 +67,39 @@ def has_score_options(call: Attention) -> bool:
 
 
 class Decode(NamedTuple):
-    """One new token a sequence. Floats share a dtype and have any strides but the last.
+    """A few new tokens a sequence. Floats share a dtype and have any strides but the last.
 
-    Position j of sequence b lies in cache row `cache_index[b, j]`, or in row b with no index.
-    `key` and `value`, if given, are stored at position `lengths[b]` and attended to as well.
-    The kernel checks the values of `lengths` and `cache_index`.
+    Query, key and value are (batch, heads, tokens, dim), or (batch, heads, dim) for one token.
+    `key` and `value`, if given, are stored from position `lengths[b]` on. The queries are the last
+    positions that the cache then holds, and the band and the score's options are `Attention`'s.
+
+    Position j of sequence b lies at `[cache_index[b, j], :, j]`, or in row b with no index. If
+    `is_paged`, it lies at `[cache_index[b, j // capacity], :, j % capacity]`. The kernel checks the
+    values of `lengths` and `cache_index`, and reads no position that all the queries have hidden.
     """
 
-    query: Tensor  # (batch, heads, dim)
+    query: Tensor
     key_cache: Tensor  # (rows, kv_heads, capacity, dim)
     value_cache: Tensor  # (rows, kv_heads, capacity, value_dim)
     lengths: Tensor  # (batch,) int32: the positions that the cache holds already
-    key: Tensor | None  # (batch, kv_heads, dim)
-    value: Tensor | None  # (batch, kv_heads, value_dim)
-    cache_index: Tensor | None  # (batch, capacity) int32, any strides
-    alibi_slopes: Tensor | None = None  # as in `Attention`, with the query at the last position
+    key: Tensor | None
+    value: Tensor | None
+    cache_index: Tensor | None  # int32, any strides
+    alibi_slopes: Tensor | None = None
     sinks: Tensor | None = None
+    starts: Tensor | None = None  # (batch,) int32: positions before these are hidden
+    bias: Tensor | None = None  # (heads, distances) float32, by distance behind, which is clamped
     scale: float = 1.0
     softcap: float = 0.0
+    left: int = UNBOUNDED
+    right: int = 0
+    is_paged: bool = False
+
+
+def decode_capacity(call: Decode) -> int:
+    """The most positions that a sequence can have."""
+    pages = call.cache_index.shape[1] if call.is_paged and call.cache_index is not None else 1
+    return pages * call.key_cache.shape[2]
 
 
 class Kernels(Protocol):
@@ -268,7 +283,7 @@ class Kernels(Protocol):
         """
 
     def decode_attention(self, out: Tensor, call: Decode) -> None:
-        """`out` is (batch, heads, value_dim). A sequence with no positions gives zeros."""
+        """`out` is shaped like the query, with `value_dim`. A query that sees no key gives zeros."""
 
     def cross_entropy(
         self,

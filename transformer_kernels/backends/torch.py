@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..reference import dropout as specification
-from .interface import UNBOUNDED, Attention, Decode
+from .interface import UNBOUNDED, Attention, Decode, decode_capacity
 from .torch_internals import assert_async, dispatch_mode_count, mode_obstacle
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -268,34 +268,57 @@ def attention(call: Attention) -> tuple[Tensor, Tensor]:
 
 
 def append_and_gather(call: Decode) -> Attention:
-    """Writes the new token, and gives the dense call of one query that remains."""
-    batch = call.query.shape[0]
-    cache_rows, _, capacity, _ = call.key_cache.shape
-    sequences = torch.arange(batch, device=call.query.device)
-    positions = torch.arange(capacity, device=call.query.device)
-    lengths = call.lengths + (call.key is not None)
-    require(((call.lengths >= 0) & (lengths <= capacity)).all(), "lengths must fit the cache")
-    unused = positions >= lengths[:, None]
-    rows = sequences[:, None] if call.cache_index is None else call.cache_index
-    rows = torch.where(unused, 0, rows)
-    require(((rows >= 0) & (rows < cache_rows)).all(), "cache_index must name rows of the cache")
-    if call.key is not None and call.value is not None:
-        appended = rows[sequences, call.lengths]
-        call.key_cache[appended, :, call.lengths] = call.key
-        call.value_cache[appended, :, call.lengths] = call.value
+    """Writes the new tokens, and gives the dense call that remains."""
+    query, new_key, new_value = (
+        t if t is None or t.dim() == 4 else t[:, :, None]
+        for t in (call.query, call.key, call.value)
+    )
+    assert query is not None
+    batch, _, tokens, _ = query.shape
+    cache_rows, _, page, _ = call.key_cache.shape
+    capacity, sequences = decode_capacity(call), torch.arange(batch, device=query.device)[:, None]
+    lengths = call.lengths[:, None] + (0 if new_key is None else tokens)
+    require(((call.lengths >= 0) & (lengths[:, 0] <= capacity)).all(), "lengths must fit the cache")
     used = int(lengths.max()) if batch and lengths.is_cpu and is_eager(lengths) else capacity
+    positions = torch.arange(used, device=query.device)
+    own = lengths - tokens + torch.arange(tokens, device=query.device)
+    behind = own[:, :, None] - positions
+    unused = (positions >= lengths) | (behind[:, :1] > call.left).all(1)
+    if call.starts is not None:
+        unused = unused | (positions < call.starts[:, None])
+
+    def places(at: Tensor, is_unused: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        rows = sequences
+        if call.cache_index is not None:
+            rows = call.cache_index[sequences, at // page if call.is_paged else at]
+        rows = rows if is_unused is None else rows * ~is_unused
+        require(
+            ((rows >= 0) & (rows < cache_rows)).all(), "cache_index must name rows of the cache"
+        )
+        return rows, at % page if call.is_paged else at
+
+    rows, slots = places(positions, unused)
+    if new_key is not None and new_value is not None:
+        new_rows, new_slots = places(own)
+        call.key_cache[new_rows, :, new_slots] = new_key.transpose(1, 2)
+        call.value_cache[new_rows, :, new_slots] = new_value.transpose(1, 2)
     caches = call.key_cache, call.value_cache
-    is_saved = torch.is_grad_enabled() and any(t.requires_grad for t in (call.query, *caches))
+    is_saved = torch.is_grad_enabled() and any(t.requires_grad for t in (query, *caches))
     if call.cache_index is None and not is_saved:  # the next step would overwrite a saved view
         key, value = (cache[:batch, :, :used] for cache in caches)
     else:
-        key, value = (c[rows[:, :used], :, positions[:used]].transpose(1, 2) for c in caches)
-    bias = None
-    if call.alibi_slopes is not None:  # each query faces its own sequence's last position
-        distances = lengths[:, None] - 1 - positions[:used]
-        bias = -call.alibi_slopes[:, :, None, None] * distances[:, None, None]
+        key, value = (cache[rows, :, slots].transpose(1, 2) for cache in caches)
+    mask = None
+    if call.bias is not None:
+        mask = call.bias[:, behind.clamp(0, call.bias.shape[1] - 1)].transpose(0, 1)
+    if call.alibi_slopes is not None:
+        alibi = -call.alibi_slopes[:, :, None, None] * behind[:, None].abs()
+        mask = alibi if mask is None else mask + alibi
+    if tokens > 1:
+        band = ((behind <= call.left) & (behind >= -call.right))[:, None]
+        mask = band if mask is None else _masked(mask, band)
     options: Any = {"sinks": call.sinks, "scale": call.scale, "softcap": call.softcap}
-    return Attention(call.query[:, :, None], key, value, bias, unused[:, :used], **options)
+    return Attention(query, key, value, mask, unused, **options)
 
 
 def shield_ignored(logits: Tensor, target: Tensor, ignore_index: int) -> Tensor:

@@ -39,10 +39,11 @@ def attention(call: Attention) -> Tensor | None:
 
 
 def decode_attention(call: Decode) -> Tensor:
-    one_query = composed.append_and_gather(call)
-    # Only the composed form has second derivatives, and with one query it is small.
-    out = None if any(t.requires_grad for t in one_query[:3]) else attention(one_query)
-    return (composed.attention(one_query)[0] if out is None else out)[:, :, 0]
+    dense = composed.append_and_gather(call)
+    # Only the composed form has second derivatives, and with few queries it is small.
+    out = None if any(t.requires_grad for t in dense[:3]) else attention(dense)
+    out = composed.attention(dense)[0] if out is None else out
+    return out if call.query.dim() == 4 else out[:, :, 0]
 
 
 def _may_overflow(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Attention of one new token against a key-value cache."""
+"""Attention of a few new tokens against a key-value cache."""
 
 import math
 
@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from ..backends import kernels, torch_fused
-from ..backends.interface import Decode
+from ..backends.interface import UNBOUNDED, Decode, decode_capacity
 from ..errors import ArgumentError
 from . import autocast, checks, layout, routing
+from .attention import Window, band_of
 from .attention_operator import head_size_obstacle
 from .registration import has_data, operator, tensor_count
 from .score_options import checked_score_options
 from .signature import once_per_signature
 
-# On a GPU, the CUDA kernel serves these counts of query heads to a key head, and Triton the rest.
+# On a GPU, the CUDA kernel serves one token with these sizes of head group, and Triton the rest.
 _CUDA_GROUPS = (1, 2, 4)
 _TENSOR_COUNT = tensor_count(Decode)
 
@@ -29,25 +30,36 @@ def decode_attention(
     value: Tensor | None = None,
     cache_index: Tensor | None = None,
     scale: float | None = None,
+    block_table: Tensor | None = None,
+    starts: Tensor | None = None,
+    window: Window | None = None,
+    is_causal: bool = True,
+    bias: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """Attend from `query`, (batch, heads, dim), to each sequence's first `lengths` positions.
+    """Attend from `query`, (batch, heads, tokens, dim), to each sequence's cached positions.
 
-    The caches are (rows, kv_heads, capacity, dim). `key` and `value`, (batch, kv_heads, dim), are
-    written at position `lengths` and attended to as well; the caller then advances `lengths`.
+    The caches are (rows, kv_heads, capacity, dim), and hold `lengths` positions of each sequence.
+    `key` and `value`, (batch, kv_heads, tokens, dim), are written after those and attended to as
+    well; the caller then advances `lengths`. The queries are the last positions, and are causal
+    among themselves unless `is_causal` is False. With one token, that dimension may be left out.
 
     `cache_index` names the cache row of each sequence, (batch,), or of each of its positions,
-    (batch, capacity), so that beams share their history without a copy. Two sequences must not
-    write to the same place. Returns (batch, heads, value_dim).
+    (batch, capacity), so that beams share their history without a copy. With `block_table`,
+    (batch, blocks), each row is a block instead, and the table lists a sequence's blocks in order.
+    Two sequences must not write to the same place.
 
-    `softcap`, `alibi_slopes` and `sinks` are as in `scaled_dot_product_attention`.
+    `starts`, (batch,), hides the positions before it, as left padding needs. `bias`, (heads, n), is
+    added by a key's distance behind the query; its last entry serves all greater distances.
+    `window`, `softcap`, `alibi_slopes` and `sinks` are as in `scaled_dot_product_attention`.
     """
     for name, tensor in (("query", query), ("key_cache", key_cache), ("value_cache", value_cache)):
         checks.tensor(name, tensor)
-    checks.dimensions("query", query, "batch", "heads", "dim")
-    batch, heads, dim = query.shape
+    if query.dim() != 3:
+        checks.dimensions("query", query, "batch", "heads", "tokens", "dim")
+    batch, heads, *tokens, dim = query.shape
     for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
         checks.dimensions(name, cache, "rows", "kv_heads", "capacity", "dim")
         if cache.stride(3) != 1 and cache.size(3) > 1:
@@ -57,24 +69,30 @@ def decode_attention(
         raise ArgumentError("key_cache and value_cache may differ only in their last dimension")
     checks.shape("key_cache", key_cache, (rows, kv_heads, capacity, dim))
     checks.head_groups("key_cache", heads, kv_heads)
-    lengths = checks.indices("lengths", lengths, query)
-    checks.shape("lengths", lengths, (batch,))
-    if cache_index is not None:
-        cache_index = checks.indices("cache_index", cache_index, query)
-        if cache_index.shape == (batch,):
-            cache_index = cache_index[:, None].expand(batch, capacity)
-        checks.shape("cache_index", cache_index, (batch, capacity))
-    if rows < (batch if cache_index is None else min(batch, 1)):
+    index = _checked_index(cache_index, block_table, query, capacity)
+    if rows < (batch if index is None else min(batch, 1)):
         raise ArgumentError(f"key_cache has {rows} rows for a batch of {batch}")
-    scale = 1 / math.sqrt(dim or 1) if scale is None else checks.number("scale", scale)
-    call = Decode(query, key_cache, value_cache, lengths, key, value, cache_index, scale=scale)
+    left, right = band_of(window, is_causal)
+    call = Decode(
+        *(query, key_cache, value_cache, _for_each_sequence("lengths", lengths, query)),
+        *(key, value, index),
+        starts=None if starts is None else _for_each_sequence("starts", starts, query),
+        bias=None if bias is None else _checked_bias(bias, query),
+        scale=1 / math.sqrt(dim or 1) if scale is None else checks.number("scale", scale),
+        left=left,
+        right=right,
+        is_paged=block_table is not None,
+    )
+    if not torch.compiler.is_compiling() and decode_capacity(call) >= UNBOUNDED:
+        raise ArgumentError(f"a sequence's cache must have fewer than {UNBOUNDED:,} positions")
     if softcap is not None or alibi_slopes is not None or sinks is not None:
         options = checked_score_options(query, batch, heads, softcap, alibi_slopes, sinks)
         call = call._replace(**options)
-    backend = _plan(call[:_TENSOR_COUNT], dim, value_dim, heads // (kv_heads or 1))
+    suits_cuda = any(heads == n * kv_heads for n in _CUDA_GROUPS) and math.prod(tokens) == 1
+    backend = _plan(call[:_TENSOR_COUNT], dim, value_dim, suits_cuda)
     if key is not None and value is not None:
-        checks.shape("key", key, (batch, kv_heads, dim))
-        checks.shape("value", value, (batch, kv_heads, value_dim))
+        checks.shape("key", key, (batch, kv_heads, *tokens, dim))
+        checks.shape("value", value, (batch, kv_heads, *tokens, value_dim))
     if backend == "torch":
         with autocast.disabled(query):
             return torch_fused.decode_attention(call)
@@ -83,6 +101,40 @@ def decode_attention(
         # A graph that saved a cache must learn of the write, as it would of torch's own.
         torch.autograd.graph.increment_version((key_cache, value_cache))
     return out
+
+
+def _for_each_sequence(name: str, positions: Tensor, query: Tensor) -> Tensor:
+    positions = checks.indices(name, positions, query)
+    checks.shape(name, positions, query.shape[:1])
+    return positions.contiguous()
+
+
+def _checked_index(
+    cache_index: Tensor | None, block_table: Tensor | None, query: Tensor, capacity: int
+) -> Tensor | None:
+    batch = query.shape[0]
+    if block_table is not None:
+        if cache_index is not None:
+            raise ArgumentError("give cache_index or block_table, not both")
+        if capacity == 0:
+            raise ArgumentError("with block_table, the cache's blocks must not be empty")
+        block_table = checks.indices("block_table", block_table, query)
+        checks.dimensions("block_table", block_table, "batch", "blocks")
+        checks.shape("block_table", block_table, (batch, block_table.shape[1]))
+        return block_table
+    if cache_index is not None:
+        cache_index = checks.indices("cache_index", cache_index, query)
+        if cache_index.shape == (batch,):
+            cache_index = cache_index[:, None].expand(batch, capacity)
+        checks.shape("cache_index", cache_index, (batch, capacity))
+    return cache_index
+
+
+def _checked_bias(bias: Tensor, query: Tensor) -> Tensor:
+    checks.floating("bias", bias, query)
+    checks.dimensions("bias", bias, "heads", "distances")
+    checks.shape("bias", bias, (query.shape[1], max(1, bias.shape[1])))
+    return bias.to(torch.promote_types(query.dtype, torch.float32)).contiguous()
 
 
 @once_per_signature
@@ -96,9 +148,11 @@ def _plan(
     cache_index: Tensor | None,
     alibi_slopes: Tensor | None,
     sinks: Tensor | None,
+    starts: Tensor | None,
+    bias: Tensor | None,
     dim: int,
     value_dim: int,
-    group: int,
+    suits_cuda: bool,
 ) -> str:
     checks.floating("query", query)
     floats = {"key_cache": key_cache, "value_cache": value_cache}
@@ -108,18 +162,17 @@ def _plan(
         checks.tensor(name, tensor, query)
         checks.same_dtype(name, tensor, query)
     obstacle = head_size_obstacle(dim, value_dim, query)
-    if routing.needs_grad(query, *floats.values(), alibi_slopes, sinks):
+    if routing.needs_grad(query, *floats.values(), alibi_slopes, sinks, bias):
         obstacle = "the decode kernels have no backward pass"
-    prefers = "triton" if query.is_cuda and all(group != n for n in _CUDA_GROUPS) else None
-    others = (*floats.values(), lengths, cache_index, alibi_slopes, sinks)
+    prefers = "triton" if query.is_cuda and not suits_cuda else None
+    others = (*floats.values(), lengths, cache_index, alibi_slopes, sinks, starts, bias)
     return routing.route(
         "decode_attention", query, *others, obstacle=obstacle, prefers=prefers
     ).backend
 
 
 def _decode_attention(backend: str, call: Decode) -> Tensor:
-    batch, heads, _ = call.query.shape
-    out = call.query.new_empty(batch, heads, call.value_cache.shape[3])
+    out = call.query.new_empty(*call.query.shape[:-1], call.value_cache.shape[3])
     if has_data(out):
         query, key_cache, value_cache, lengths, key, value, *rest = call
         if key is not None and value is not None:

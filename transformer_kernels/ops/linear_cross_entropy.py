@@ -222,7 +222,10 @@ def linear_cross_entropy_rows(
             grad_bias += real.sum(0, dtype=torch.float32)
     del scratch, logits, real, grad_logits, inputs, matrix  # before the cast takes its own memory
     if grad_matrix is not None:
-        grad_matrix = grad_matrix[:classes].to(input.dtype)
+        # A view would keep autograd from adding a tied embedding's gradient in place.
+        grad_matrix = (grad_matrix if len(grad_matrix) == classes else grad_matrix[:classes]).to(
+            input.dtype
+        )
     return losses, grad_input, grad_matrix, grad_bias
 
 

@@ -40,8 +40,9 @@ struct Request {
               read<int64_t>(), read<int64_t>(), read<float>(), read<int64_t>(), read<int64_t>(),
               read<bool>(),    read<double>(),  read<float>()};
     } else if constexpr (std::is_same_v<T, Decode>) {
-      return {tensor(), tensor(), tensor(), tensor(),      tensor(),     tensor(),
-              tensor(), tensor(), tensor(), read<float>(), read<float>()};
+      return {tensor(),      tensor(),        tensor(),        tensor(),    tensor(), tensor(),
+              tensor(),      tensor(),        tensor(),        tensor(),    tensor(), read<float>(),
+              read<float>(), read<int64_t>(), read<int64_t>(), read<bool>()};
     } else {
       std::conditional_t<std::is_floating_point_v<T>, double, int64_t> number;
       receive(&number, sizeof number);

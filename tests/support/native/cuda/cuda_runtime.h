@@ -17,6 +17,7 @@
 
 using cudaError_t = const char*;
 using cudaStream_t = struct Stream*;
+using std::max;
 using std::min;
 constexpr cudaError_t cudaSuccess = nullptr;
 

@@ -283,7 +283,7 @@ class Kernels(Protocol):
         """
 
     def decode_attention(self, out: Tensor, call: Decode) -> None:
-        """`out` is shaped like the query, with `value_dim`. A query that sees no key gives zeros."""
+        """`out` is shaped like the query, with `value_dim`. One that sees no key gives zeros."""
 
     def cross_entropy(
         self,

@@ -97,6 +97,13 @@ def test_padding_is_skipped_in_the_source_and_after_the_labels(name, side):
     assert_close((found.logits[real], grads), (expected.logits[real], wanted))
 
 
+@pytest.mark.parametrize("name", ["t5", "bart"])
+def test_a_source_that_is_all_padding(name):
+    models, batch = pair(name), labelled(name)
+    batch["attention_mask"][2] = 0
+    assert_close(*(model(**batch).logits for model in models))
+
+
 def test_a_decoder_token_without_a_label_is_not_padding():
     ours, theirs = pair("t5", True)
     batch = labelled("t5") | {"decoder_input_ids": torch.randint(5, 99, (3, 9))}

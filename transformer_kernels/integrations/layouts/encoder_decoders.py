@@ -77,6 +77,10 @@ class T5(Seq2SeqLayout):
         return stack.is_decoder
 
     def accepts(self, stack: Any, arguments: Arguments) -> bool:
+        mask = arguments.get("encoder_attention_mask" if stack.is_decoder else "attention_mask")
+        is_readable = mask is not None and can_read_values(mask) and mask.dim() == 2
+        if is_readable and not stack.skip_padding and not mask.any(1).all():  # type: ignore[union-attr]
+            return False  # from a source with no token, it takes the mean of all values
         is_across = arguments.get("encoder_hidden_states") is not None
         # In any other model, it would keep both attentions' keys in one cache.
         is_usual = stack.is_decoder and stack.config.is_encoder_decoder

@@ -121,3 +121,10 @@ def broadcasts(name: str, value: Tensor, target: Sequence[int]) -> tuple[int, ..
 def head_groups(name: str, query_heads: int, heads: int) -> None:
     if heads != query_heads and (heads == 0 or query_heads % heads):
         raise ArgumentError(f"{name} has {heads} heads, which do not divide query's {query_heads}")
+
+
+def smaller(first: int, second: int) -> int:
+    """Of two sizes, with no guard. Dynamo traces `min` so, and in torch 2.11 refuses `sym_min`."""
+    if torch.compiler.is_dynamo_compiling():
+        return min(first, second)
+    return torch.sym_min(first, second)

@@ -61,7 +61,7 @@ class Packing(NamedTuple):
             raise ArgumentError(f"max_tokens must not be negative, but is {max_tokens}")
         else:
             require(offsets[-1] <= max_tokens, "the batch has more tokens than max_tokens")
-        count = torch.sym_min(-(-max_tokens // multiple_of) * multiple_of, padding.numel())
+        count = checks.smaller(-(-max_tokens // multiple_of) * multiple_of, padding.numel())
         # The tokens come first, in order. Padded places fill the rest, so no place occurs twice.
         is_padding, places = padding.view(-1).to(torch.uint8).sort(stable=True)
         return Packing(padding, offsets, places[:count], is_padding[:count].bool())

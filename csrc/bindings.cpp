@@ -3,7 +3,9 @@
 #include <pybind11/stl.h>
 #include <sys/mman.h>
 
+#include <functional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "cpu/kernels.h"
@@ -53,8 +55,35 @@ void prepare(const Argument& argument) {
   if constexpr (std::is_same_v<Argument, Output>) prefer_huge_pages(argument);
 }
 
+// Kernels with their arguments bound, to be run again and again with no Python between them.
+class Launches {
+ public:
+  template <class... Args>
+  void add(void (*CpuKernels::*kernel)(int, Args...), const py::args& given) {
+    if (given.size() != sizeof...(Args)) throw py::type_error("wrong number of arguments");
+    size_t next = 0;
+    const std::tuple<std::decay_t<Args>...> bound{given[next++].cast<std::decay_t<Args>>()...};
+    owners_.push_back(given);
+    launches_.push_back([kernel, bound](int threads) {
+      std::apply([&](const auto&... args) { (active->kernels->*kernel)(threads, args...); }, bound);
+    });
+  }
+
+  void run() const {
+    const int threads = get_num_threads().cast<int>();
+    py::gil_scoped_release released;
+    for (const auto& launch : launches_) launch(threads);
+  }
+
+ private:
+  std::vector<py::object> owners_;  // of the memory, sizes and strides that the launches borrow
+  std::vector<std::function<void(int)>> launches_;
+};
+
 template <class... Args>
-void bind(py::module_& module, const char* name, void (*CpuKernels::*kernel)(int, Args...)) {
+void bind(py::module_& module, py::class_<Launches>& launches, const char* name,
+          void (*CpuKernels::*kernel)(int, Args...)) {
+  launches.def(name, [kernel](Launches& list, const py::args& args) { list.add(kernel, args); });
   module.def(name, [kernel](Args... args) {
     const auto run = active->kernels->*kernel;
     const int threads = get_num_threads().cast<int>();
@@ -102,7 +131,9 @@ PYBIND11_MODULE(_C, module) {
     }
   });
 
-#define TK_BIND(Type, name) bind(module, #name, &CpuKernels::name);
+  py::class_<Launches> launches(module, "Launches", py::module_local());
+  launches.def(py::init()).def("run", &Launches::run);
+#define TK_BIND(Type, name) bind(module, launches, #name, &CpuKernels::name);
   TK_CPU_KERNELS(TK_BIND)
 #ifdef __x86_64__
   module.attr("is_amd") = bool(__builtin_cpu_is("amd"));

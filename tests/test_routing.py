@@ -16,8 +16,7 @@ import transformer_kernels as tk
 from transformer_kernels import backends
 from transformer_kernels.backends import cpp, products, tables
 from transformer_kernels.backends import torch as composed
-from transformer_kernels.ops import routing, signature
-from transformer_kernels.seq2seq import Seq2SeqTransformer, decoding
+from transformer_kernels.ops import replay, routing, signature
 from transformer_kernels.tuning import crossovers
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -87,14 +86,21 @@ def test_threads_capture_fused_steps_in_turn_on_one_stream(monkeypatch):
     for name in ("CUDAGraph", "Stream", "stream", "current_stream", "device"):
         monkeypatch.setattr(torch.cuda, name, lambda *args: mock.MagicMock())
     monkeypatch.setattr(torch.cuda, "graph", capture)
-    model = Seq2SeqTransformer(12, 12, 16, 2, 1, 24).eval().requires_grad_(False)
-    steps = [decoding.CachedDecoding(model, torch.tensor([[5, 2]]), 1, 4) for _ in range(3)]
+
+    def run(_):
+        return replay.Graph(CPU).run(lambda: tk.layer_norm(torch.ones(2, 4), (4,)))
+
     try:
         with ThreadPoolExecutor(3) as pool:
-            list(pool.map(decoding.CachedDecoding._capture, steps))
-        assert captures == [(1, decoding._capture_stream(CPU), "thread_local", True)] * 3
+            list(pool.map(run, range(3)))
+        assert captures == [(1, replay._capture_stream(CPU), "thread_local", True)] * 3
+        # A thread that may be sampling holds back a capture, but not the step.
+        monkeypatch.setattr(replay, "_PATIENCE", 0.01)
+        with replay.drawing_between_steps(), ThreadPoolExecutor(1) as pool:
+            assert pool.submit(run, 0).result().shape == (2, 4) and len(captures) == 3
+            assert run(0).shape == (2, 4) and len(captures) == 4
     finally:
-        decoding._capture_stream.cache_clear()
+        replay._capture_stream.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from transformer_kernels.backends import torch_internals as internals
@@ -47,7 +48,7 @@ def test_dispatch_modes():
 def test_a_dispatch_mode_sees_which_operators_write():
     writes = []
 
-    class Mode(internals.DispatchMode):
+    class Mode(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             writes.append(internals.writes_to_an_argument(op))
             return op(*args, **kwargs or {})
@@ -56,7 +57,6 @@ def test_a_dispatch_mode_sees_which_operators_write():
     with Mode():
         ones.neg().neg_()
     assert writes == [False, True]
-    assert "_should_skip_dynamo" in vars(internals.DispatchMode.__base__)
 
 
 def test_tensors_without_memory():

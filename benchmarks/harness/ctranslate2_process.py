@@ -16,9 +16,15 @@ Translate = Callable[..., list[list[int]]]
 
 
 @contextlib.contextmanager
-def translator(folder: Path, threads: int) -> Iterator[Translate]:
-    """Yields `translate(ids, **options)`, with the options of `translate_batch`."""
-    command = [sys.executable, "-P", __file__, str(folder), str(threads)]
+def translator(
+    folder: Path, threads: int, compute_type: str = "float32", is_decoder: bool = False
+) -> Iterator[Translate]:
+    """Yields `translate(ids, **options)`, with the options of `translate_batch`.
+
+    For a decoder, they are those of `generate_batch`. The vocabulary is the ids, as text.
+    """
+    command = [sys.executable, "-P", __file__, str(folder), str(threads), compute_type]
+    command += ["Generator" if is_decoder else "Translator"]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as child:
@@ -31,13 +37,19 @@ def translator(folder: Path, threads: int) -> Iterator[Translate]:
         yield translate
 
 
-def _serve(folder: str, threads: str) -> None:
+def _serve(folder: str, threads: str, compute_type: str, kind: str) -> None:
     import ctranslate2
 
-    model = ctranslate2.Translator(folder, compute_type="float32", intra_threads=int(threads))
+    model = getattr(ctranslate2, kind)(
+        folder, compute_type=compute_type, intra_threads=int(threads)
+    )
     for ids, options in map(json.loads, sys.stdin):
-        results = model.translate_batch([[*map(str, row)] for row in ids], **options)
-        print(json.dumps([[*map(int, result.hypotheses[0])] for result in results]), flush=True)
+        tokens = [[*map(str, row)] for row in ids]
+        if kind == "Generator":
+            rows = [result.sequences[0] for result in model.generate_batch(tokens, **options)]
+        else:
+            rows = [result.hypotheses[0] for result in model.translate_batch(tokens, **options)]
+        print(json.dumps([[*map(int, row)] for row in rows]), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,28 @@ namespace {
 constexpr int kOutputs = 48;  // weight rows at a time: whole tiles, and whole cache lines of output
 constexpr int kDepth = 128;   // of the inputs at a time, which then stay in L1
 constexpr int kMostDotRows = kRegisters == 16 ? 5 : 8;
+constexpr int kBytesAhead = 4096;  // covers the memory's latency at one core's bandwidth
+constexpr int kMostPairRows = 48;
 constexpr int kMostTileRows = 64;
 constexpr int kMostStreamRows = 16;
 constexpr int kStreams = 8;           // weight rows read side by side, which the prefetcher follows
 constexpr int kStreamOutputs = 2048;  // at a time, so that the sums stay in cache
 
-// Every one of Rows inputs against a few weight rows, with the lanes along the depth.
-template <int Rows, class T>
+// The first four lanes receive the sums of these vectors, in a third of the steps of four sums.
+TK_INLINE Vec sums_of_four(const Vec (&four)[4]) {
+  const auto fold = []<int Run>(Vec a, Vec b) TK_LAMBDA {
+    return shuffle<Interleave<Run, 4, 0>>(a, b) + shuffle<Interleave<Run, 4, 1>>(a, b);
+  };
+  Vec sums = fold.operator()<2>(fold.operator()<1>(four[0], four[1]),
+                                fold.operator()<1>(four[2], four[3]));
+  if constexpr (kLanes >= 16) sums += shuffle<Partner<8 % kLanes>>(sums, sums);
+  if constexpr (kLanes >= 8) sums += shuffle<Partner<4 % kLanes>>(sums, sums);
+  return sums;
+}
+
+// Every one of Rows inputs against a few weight rows, with the lanes along the depth. With Pairs,
+// each element of both is two bf16 numbers.
+template <int Rows, bool Pairs, class T>
 void dot_products(float* out, Panel inputs, const T* weight, int64_t stride, int64_t outputs,
                   int64_t depth) {
   constexpr int kAtOnce = std::min(4, (kRegisters - 1) / (Rows + 1));
@@ -22,25 +37,49 @@ void dot_products(float* out, Panel inputs, const T* weight, int64_t stride, int
     const T* rows[kAtOnce];
     TK_UNROLL for (int n = 0; n < kAtOnce; ++n) rows[n] =
         weight + std::min(first + n, outputs - 1) * stride;
-    Vec sums[Rows][kAtOnce] = {};
+    // Later rows are fetched in the order of their addresses, which memory serves fastest.
+    const T* ahead = rows[0] + kAtOnce * stride + kBytesAhead / sizeof(T);
+    Vec sums[Rows][4] = {};
     for_each_vec(depth, [&](int64_t i, auto part) TK_LAMBDA {
+      Vec weights[kAtOnce];
       TK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        __builtin_prefetch(rows[n] + kAtOnce * stride + i);
-        const Vec weights = load(rows[n] + i, part);
-        TK_UNROLL for (int r = 0; r < Rows; ++r) sums[r][n] += weights * load(inputs.row(r) + i);
+        __builtin_prefetch(ahead + i * kAtOnce + n * kLanes);
+        weights[n] = load(rows[n] + i, part);
+      }
+      TK_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Vec input = load(inputs.row(r) + i, part);
+        TK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
+          if constexpr (Pairs) {
+            sums[r][n] = add_pair_products(sums[r][n], weights[n], input);
+          } else {
+            sums[r][n] += weights[n] * input;
+          }
+        }
       }
     });
     TK_UNROLL for (int r = 0; r < Rows; ++r) {
-      TK_UNROLL for (int n = 0; n < kAtOnce; ++n) out[r * kOutputs + first + n] =
-          sum_of(sums[r][n]);
+      const Vec totals = sums_of_four(sums[r]);
+      std::memcpy(out + r * kOutputs + first, &totals, kAtOnce * sizeof(float));
     }
   }
 }
 
-template <int Rows = kMostDotRows, class... Args>
+template <bool Pairs, int Rows = kMostDotRows, class... Args>
 void dot_products_of(int64_t rows, Args... args) {
-  if (rows == Rows) return dot_products<Rows>(args...);
-  if constexpr (Rows > 1) dot_products_of<Rows - 1>(rows, args...);
+  if (rows == Rows) return dot_products<Rows, Pairs>(args...);
+  if constexpr (Rows > 1) dot_products_of<Pairs, Rows - 1>(rows, args...);
+}
+
+// Whether the matrix can be read where it lies, as bf16 pairs.
+bool has_whole_pairs(const Matrix& matrix) {
+  const uintptr_t start = uintptr_t(matrix.tensor.data) / 2 + matrix.offset;
+  return kHasPairs && matrix.tensor.dtype == DType::kBFloat16 &&
+         (start | matrix.stride | matrix.columns) % 2 == 0;
+}
+
+Panel as_pairs(const Matrix& matrix) {
+  return {reinterpret_cast<float*>(matrix.tensor.as<BFloat16>() + matrix.offset),
+          matrix.stride / 2};
 }
 
 // Calls body(these, next) on one share of the outputs, kOutputs at a time.
@@ -52,20 +91,33 @@ void for_each_stretch(int64_t outputs, int share, int shares, Body body) {
   }
 }
 
+// A stretch of the weight stays in cache while the inputs pass over it, a few at a time.
+template <bool Pairs>
 void multiply_by_dots(int share, int shares, const Matrix& out, const Matrix& input,
                       const Matrix& weight, const float* bias) {
-  const OwnedPanel inputs(input.rows, input.columns);
-  read_rows(inputs, input);
+  const OwnedPanel widened(Pairs ? 0 : input.rows, input.columns);
+  if (!Pairs) read_rows(widened, input);
+  const int64_t groups = ceil_div(input.rows, kMostDotRows);
   for_each_stretch(weight.rows, share, shares, [&](Range these, Range) {
-    alignas(64) float sums[kMostDotRows * kOutputs];
-    with_floats(weight.tensor, [&](const auto* data) {
-      dot_products_of(input.rows, +sums, Panel(inputs), data + weight.with_rows(these).offset,
-                      weight.stride, these.count, input.columns);
-    });
-    for (int64_t row = 0; row < input.rows; ++row) {
-      add(sums + row * kOutputs, bias + these.begin, these.count);
+    const Matrix weights = weight.with_rows(these);
+    for (int64_t group = 0; group < groups; ++group) {
+      const Range rows = part_of(input.rows, 1, group, groups);
+      alignas(64) float sums[kMostDotRows * kOutputs];
+      if constexpr (Pairs) {
+        const Panel pairs = as_pairs(weights);
+        dot_products_of<true>(rows.count, +sums, as_pairs(input.with_rows(rows)), pairs.data,
+                              pairs.stride, these.count, input.columns / 2);
+      } else {
+        with_floats(weight.tensor, [&](const auto* data) {
+          dot_products_of<false>(rows.count, +sums, widened.from_row(rows.begin),
+                                 data + weights.offset, weight.stride, these.count, input.columns);
+        });
+      }
+      for (int64_t row = 0; row < rows.count; ++row) {
+        add(sums + row * kOutputs, bias + these.begin, these.count);
+      }
+      write_rows(out.with_rows(rows).with_columns(these), {sums, kOutputs}, 1);
     }
-    write_rows(out.with_columns(these), {sums, kOutputs}, 1);
   });
 }
 
@@ -140,15 +192,17 @@ void multiply_by_streams(int share, int shares, const Matrix& out, const Matrix&
 
 int64_t most_few_rows(DType dtype, bool is_transposed) {
   if (!is_transposed) return kMostStreamRows;
-  return kHasPairs && dtype == DType::kBFloat16 ? kMostDotRows : kMostTileRows;
+  return kHasPairs && dtype == DType::kBFloat16 ? kMostPairRows : kMostTileRows;
 }
 
 void multiply_few_rows(int threads, const Matrix& out, const Matrix& input, const Matrix& weight,
                        bool is_transposed, const float* bias) {
   const int64_t cost = weight.rows * weight.columns * (1 + input.rows / 8) / 2;
   const int shares = threads_for(threads, ceil_div(out.columns, kOutputs), cost);
+  const bool is_paired = has_whole_pairs(input) && has_whole_pairs(weight);
   const auto run = !is_transposed               ? multiply_by_streams
-                   : input.rows <= kMostDotRows ? multiply_by_dots
+                   : is_paired                  ? multiply_by_dots<kHasPairs>
+                   : input.rows <= kMostDotRows ? multiply_by_dots<false>
                                                 : multiply_by_tiles;
   in_parallel(shares, [&](int share) { run(share, shares, out, input, weight, bias); });
 }

@@ -37,6 +37,11 @@ def pair(name, auto="AutoModelForCausalLM", skip_padding=False, **options):
     return encoders.pair(name, auto, skip_padding, **COMMON | grouped | OPTIONS[name] | options)
 
 
+def by_layers(model, *args, **options):
+    """`generate` without the replayed step, so that each token runs the layers on the cache."""
+    return type(model).generate(model, *args, **options)
+
+
 def cache_keyword(outputs):
     """Releases differ in its name."""
     return {name: value for name, value in outputs.items() if name in ("cache", "past_key_values")}

@@ -10,7 +10,7 @@ import torch
 import transformer_kernels as tk
 from transformer_kernels.integrations import fused_stack
 
-from .decoders import NAMES, batch_for, cache_keyword, cache_of, pair
+from .decoders import NAMES, batch_for, by_layers, cache_keyword, cache_of, pair
 from .encoders import TOKENS, assert_close, fused_runs, gradients
 from .test_blocks import NODE, autocast, nodes
 
@@ -100,7 +100,7 @@ def test_greedy_tokens_and_their_logits_equal_stock(name):
     options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
     batch = batch_for("left")
     with fused_runs() as runs:
-        found, expected = (model.generate(**batch, **options) for model in (ours, theirs))
+        found, expected = (by_layers(model, **batch, **options) for model in (ours, theirs))
     assert_close((found.sequences, found.logits), (expected.sequences, expected.logits))
     assert runs == [(TOKENS, 4)] + [(3, 4)] * 4
 
@@ -118,7 +118,7 @@ def test_other_ways_to_generate(name, options):
     ours, theirs = pair(name)
     ids = batch_for()["input_ids"][:1, :4].repeat(1, 2)
     with fused_runs() as runs:
-        found, expected = (m.generate(ids, max_new_tokens=5, **options) for m in (ours, theirs))
+        found, expected = (by_layers(m, ids, max_new_tokens=5, **options) for m in (ours, theirs))
     assert torch.equal(found, expected)
     assert len(runs) > 1
 

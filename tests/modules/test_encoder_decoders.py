@@ -8,7 +8,7 @@ import torch
 import transformer_kernels as tk
 
 from .comparison import randomized
-from .decoders import cache_of
+from .decoders import by_layers, cache_of
 from .encoders import TOKENS, assert_close, batch_for, fused_runs, gradients, transformers
 from .test_blocks import NODE, nodes
 from .test_decoders import with_lora
@@ -117,7 +117,7 @@ def test_generation_equals_stock(name, beams):
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "num_beams": beams}
     options |= source(name) | {"output_logits": True, "return_dict_in_generate": True}
     with fused_runs() as runs:
-        found, expected = (model.generate(**options) for model in models)
+        found, expected = (by_layers(model, **options) for model in models)
     assert_close((found.sequences, found.logits), (expected.sequences, expected.logits))
     assert runs == [(source_rows(name), 4)] + [(3 * beams, 6)] * 5
 

@@ -5,7 +5,6 @@ import importlib
 import os
 import shutil
 import threading
-from collections.abc import Callable
 from types import ModuleType
 
 from torch import cuda, device, version
@@ -23,24 +22,9 @@ class _Thread(threading.local):
         self.pin: str | None = None  # by `use_backend`
         self.pin_checkpoint: object = None  # the one within which it was pinned
         self.is_capturing = False
-        self.record: Callable[[Callable[[], None]], None] | None = None  # receives each launch
 
 
 thread = _Thread()
-
-
-class _Recorded:
-    def __init__(self, module: ModuleType) -> None:
-        self.module = module
-
-    def __getattr__(self, kernel: str) -> Callable[..., None]:
-        def run(*args: object) -> None:
-            call = functools.partial(getattr(self.module, kernel), *args)
-            call()
-            if thread.record:
-                thread.record(call)
-
-        return run
 
 
 @functools.cache
@@ -50,7 +34,7 @@ def load(name: str) -> ModuleType:
 
 
 def kernels(name: str) -> Kernels:
-    return _Recorded(load(name)) if thread.record else load(name)  # type: ignore[return-value]
+    return load(name)  # type: ignore[return-value]
 
 
 def why_not_installed(name: str, where: device | None = None) -> str | None:

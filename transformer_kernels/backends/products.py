@@ -10,12 +10,11 @@ float32 product on tensor cores. On a CPU without a table, the extension's is ta
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import kernels, load, tables, thread, why_not_installed
+from . import load, tables, thread, why_not_installed
 from .torch_internals import cpu_multiplies
 
 GPU_KIND = "product/32-bit"
@@ -101,8 +100,9 @@ def _run_ours(
 ) -> None:
     left = left if 1 in left.stride() else left.contiguous()
     right = right if 1 in right.stride() else right.contiguous()
-    module: Any = kernels(backend) if thread.record else load(backend)  # spares a frame
-    module.product(out, left, right, None if bias is None else bias.contiguous(), accumulates)
+    load(backend).product(
+        out, left, right, None if bias is None else bias.contiguous(), accumulates
+    )
 
 
 def product(

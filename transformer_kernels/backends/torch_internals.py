@@ -55,14 +55,6 @@ def dispatch_modes() -> list[Any]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
-class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """A dispatch mode that does not import Dynamo, which takes over a second."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-
 def writes_to_an_argument(op: Any) -> bool:
     return op._schema.is_mutable
 

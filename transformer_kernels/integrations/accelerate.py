@@ -11,6 +11,7 @@ from torch import nn
 from ..nn import override
 from ..nn.drop_in import REPLACEMENTS, added_attributes
 from ..nn.stacks import Layers
+from ..ops import kept_decoders
 from . import sdpa
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -41,9 +42,10 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
             if not (hasattr(module, "_recorded") or override.obstacle(module)):
                 override.annotate(module, _recorded=None)
     if "transformers.modeling_utils" in sys.modules:
-        from . import fused_loss
+        from . import fused_loss, generation
 
         outcomes.update(filter(None, map(fused_loss.install, model.modules())))
+        outcomes.update(filter(None, map(generation.install, model.modules())))
     lines = [f"{verb} {count} x {what}" for (verb, what), count in outcomes.items()]
     lines.sort(key=lambda line: line.startswith("left"))
     if skip_padding and (remark := _skip_padding(model, lines)):
@@ -82,6 +84,7 @@ def restore(model: Model) -> Model:
         stack.skip_padding = False
     for module in model.modules():
         override.remove(module)
+        kept_decoders.forget(module)
     return model
 
 

@@ -32,7 +32,7 @@ from .parts import Parts, Template, user_hooks
 logger = logging.getLogger("transformer_kernels")
 
 KEYWORD = "transformer_kernels_pass"
-_MEMORY_MASK = "encoder_attention_mask"
+MEMORY_MASK = "encoder_attention_mask"
 # Keywords that a stack hands on without naming them, and that change nothing in a layer.
 _HARMLESS = frozenset(
     (
@@ -67,6 +67,7 @@ class Fusion(NamedTuple):
 class _Thread(threading.local):
     pooled: Any = None  # the stack whose caller only pools its tokens
     relayed: Any = None  # a pass on its way to a layout's `relay`
+    generation: Any = None  # the running call of `generate`, which may answer for a stack
 
 
 thread = _Thread()
@@ -118,11 +119,11 @@ def install(stack: nn.Module, fusion: Fusion) -> None:
 
 def obstacle(stack: Any, kwargs: Arguments) -> str | None:
     """Why some layer would run as stock in this call, if so."""
-    run = _begin(stack, stack._fusion, _named((), (), kwargs))
+    run = begin(stack, stack._fusion, named((), (), kwargs))
     return run if isinstance(run, str) else run.obstacle
 
 
-def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+def named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
     arguments = dict(zip(names, args, strict=False), **kwargs)
     if "past_key_values" in arguments:
         cache = arguments.pop("past_key_values")
@@ -130,7 +131,7 @@ def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: Arguments) -> 
     return arguments
 
 
-def _is_asked(stack: Any, arguments: Arguments, name: str) -> bool:
+def is_asked(stack: Any, arguments: Arguments, name: str) -> bool:
     asked = arguments.get(name)
     if asked is None:
         asked = stack.config.__dict__.get(name, stack.config.__dict__.get(f"_{name}"))
@@ -139,11 +140,15 @@ def _is_asked(stack: Any, arguments: Arguments, name: str) -> bool:
 
 def _stack_forward(stack: Any, /, *args: Any, **kwargs: Any) -> Any:
     fusion: Fusion = stack._fusion
-    arguments, stock = _named(fusion.names, args, kwargs), type(stack).forward
+    arguments, stock = named(fusion.names, args, kwargs), type(stack).forward
+    if not torch.compiler.is_compiling() and thread.generation is not None:
+        out = thread.generation.step(stack, arguments, args, kwargs)
+        if out is not None:
+            return out
     mask = arguments.get(fusion.layout.mask or "")
     if mask is None and stack.skip_padding and fusion.layout.mask is not None:
         mask = arguments[fusion.layout.mask] = fusion.layout.implied_mask(stack, arguments)
-    run = _begin(stack, fusion, arguments)
+    run = begin(stack, fusion, arguments)
     reason = run if isinstance(run, str) else run.obstacle
     if reason is not None and not torch.compiler.is_compiling():
         _log_unfused(type(stack).__name__, reason)
@@ -162,15 +167,24 @@ def _log_unfused(name: str, reason: str) -> None:
     logger.info("%s runs its own layers in some calls: %s", name, reason)
 
 
+def _hide_masks(fusion: Fusion, args: list[Any], kwargs: Arguments) -> None:
+    """Transformers hands on a mask of four dimensions as it is, and builds none."""
+    for name in (fusion.layout.mask, MEMORY_MASK):
+        if name in fusion.names[: len(args)]:
+            args[fusion.names.index(name)] = _no_mask()
+        elif name in fusion.names:
+            kwargs[name] = _no_mask()
+
+
+def forward_without_masks(stack: Any, fusion: Fusion, args: list[Any], kwargs: Arguments) -> Any:
+    _hide_masks(fusion, args, kwargs)
+    return type(stack).forward(stack, *args, **kwargs)
+
+
 def _forward_with(run: Pass, stack: Any, args: list[Any], kwargs: Arguments) -> Any:
-    layout, names = run.fusion.layout, run.fusion.names
+    layout = run.fusion.layout
     if run.obstacle is None and not run.batch.has_built_masks:
-        # Transformers hands on a mask of four dimensions as it is, and builds none.
-        for name in (layout.mask, _MEMORY_MASK):
-            if name in names[: len(args)]:
-                args[names.index(name)] = _no_mask()
-            elif name in names:
-                kwargs[name] = _no_mask()
+        _hide_masks(run.fusion, args, kwargs)
     if layout.relay is None:
         out = type(stack).forward(stack, *args, **kwargs, **{KEYWORD: run})
     else:
@@ -213,7 +227,7 @@ def _zero_padding(out: Any, mask: Any) -> Any:
     return out
 
 
-def _begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
+def begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
     """The pass, or the reason why the call must run as stock."""
     layout, options = fusion.layout, stack.config.__dict__
     implementation = stack.config._attn_implementation
@@ -222,7 +236,7 @@ def _begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
     outer = layers_of(stack, layout)
     if not 0 < len(outer) <= len(fusion.templates):
         return "it has other layers than its config describes"
-    shows_states = _is_asked(stack, arguments, "output_hidden_states")
+    shows_states = is_asked(stack, arguments, "output_hidden_states")
     chains = not shows_states and layout.calls_every_layer(stack, arguments)
     chains = chains and options.get("num_hidden_layers", len(outer)) >= len(outer)
     found, is_watched, is_checkpointed = [], shows_states, False
@@ -263,7 +277,7 @@ def _call_obstacle(
     for name, value in arguments.items():
         if value is not None and name not in fusion.names and name not in _HARMLESS:
             return f"it is given {name}"
-    if _is_asked(stack, arguments, "output_attentions"):
+    if is_asked(stack, arguments, "output_attentions"):
         return "output_attentions is set"
     is_causal = stack.config.__dict__.get("is_causal")
     if is_causal not in (None, layout.is_causal(stack)) or not layout.accepts(stack, arguments):
@@ -301,7 +315,7 @@ def _batch(
         batch.has_built_masks = True
         return batch
     memory, has_cache = arguments.get("encoder_hidden_states"), layout.has_cache(stack, arguments)
-    mask, memory_mask = arguments.get(layout.mask or ""), arguments.get(_MEMORY_MASK)
+    mask, memory_mask = arguments.get(layout.mask or ""), arguments.get(MEMORY_MASK)
     memory_mask = None if memory is None else memory_mask
     for given, like, may_be_longer in ((mask, tokens, has_cache), (memory_mask, memory, False)):
         if given is not None:
@@ -403,7 +417,7 @@ def _layer_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _layer(run: Pass, layer: nn.Module, kwargs: Arguments, *args: Any) -> Any:
     layout, names, batch = run.fusion.layout, run.fusion.layer_names, run.batch
     parts, defers = run.layers[layer]
-    arguments = _named(names, args, kwargs)
+    arguments = named(names, args, kwargs)
     hidden, steps = arguments[names[0]], layout.steps(parts, batch, arguments)
     if defers:
         run.pending += steps

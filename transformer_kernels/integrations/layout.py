@@ -63,6 +63,13 @@ class Layout:
         """Where the tokens are in a call that has no mask, for `skip_padding`."""
         return None
 
+    def distance_bias(self, parts: Parts) -> Tensor | None:
+        """From the first layer, what every self-attention adds to a key so far behind its query.
+
+        It is float32 (heads, distances), and the last entry serves all greater distances.
+        """
+        return None
+
     def is_causal(self, stack: Any) -> bool:
         return False
 

@@ -88,6 +88,19 @@ def annotate(module: nn.Module, **attributes: Any) -> None:
     vars(module).update(attributes)
 
 
+def add_method(module: nn.Module, name: str, function: Forward) -> None:
+    """As `annotate`, for a method. `module_of` gives the module from its first argument."""
+    annotate(module)
+    annotate(module, **{name: MethodType(function, _override_of(module))})
+
+
+def module_of(bound: Any) -> Any:
+    module = bound.module() if isinstance(bound, Override) else bound
+    if module is None:
+        raise ReferenceError("keep a reference to an accelerated module while you use its methods")
+    return module
+
+
 def _stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 

@@ -46,7 +46,7 @@ def has_data(tensor: Tensor) -> bool:
 
 
 def is_traced() -> bool:
-    return is_compiling() or (dispatch_mode_count() > 0 and not thread.record)
+    return is_compiling() or dispatch_mode_count() > 0
 
 
 class _Operator:
@@ -149,7 +149,7 @@ def differentiable_operator(
     apply = torch_internals.direct_apply(Node)  # routing keeps torch.func away from here
 
     def run(*args: Any) -> Any:
-        if is_compiling() or (dispatch_mode_count() and not thread.record):
+        if is_compiling() or dispatch_mode_count():
             return op(*args[:-1], *args[-1]) if has_call else op(*args)
         if not args[1]:
             return launcher(*args)

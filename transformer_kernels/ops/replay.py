@@ -1,69 +1,113 @@
-"""The CPU's counterpart of a CUDA graph: record a call's kernels once, then run only those.
+"""Two ways to repeat a step with no Python between its kernels: a launch list, and a CUDA graph.
 
 In a decoding step, Python costs as much as the kernels do, and leaves every core but one idle.
 """
 
-from collections.abc import Callable
-from functools import partial
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..backends import thread
-from ..backends.torch_internals import DispatchMode, writes_to_an_argument
+from ..backends import load
+from . import routing
 
-_aten = torch.ops.aten
-_ALLOCATIONS = (
-    _aten.empty,
-    _aten.empty_like,
-    _aten.empty_strided,
-    _aten.new_empty,
-    _aten.new_empty_strided,
-)
+capture_lock = threading.Lock()
+"""A process captures one CUDA graph at a time, and meanwhile its GPU generator serves no other
+thread. A replay touches that generator too."""
+
+_drawing: set[int] = set()  # the threads that may use that generator without the lock
+_PATIENCE = 0.25  # seconds for which a capture waits for them, once
 
 
-class Recording(DispatchMode):
-    """Within the block, work runs as usual. `replay` repeats it, on the same tensors' new values.
-
-    A step is a kernel with its arguments bound: one of ours, or whatever torch runs between them.
-    The work must not depend on those values for its shapes or its branches, and takes no gradients.
-    """
+class Launches:
+    """The extension's CPU kernels with their arguments bound, to be run on new values."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self.steps: list[Callable[[], object]] = []
+        self._runs: list[Callable[[], object]] = []
+        self._open: Any = None
 
-    def __enter__(self) -> "Recording":
-        thread.record = self.steps.append
-        return super().__enter__()
+    def add(self, kernel: str, *args: Any) -> None:
+        if self._open is None:
+            self._open = load("cpp").extension.Launches()
+            self._runs.append(self._open.run)
+        getattr(self._open, kernel)(*args)
 
-    def __exit__(self, *details: Any) -> None:
-        thread.record = None
-        super().__exit__(*details)
+    def add_call(self, call: Callable[[], object]) -> None:
+        """For work that a library of torch's does faster."""
+        self._runs.append(call)
+        self._open = None
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(op, *args, **kwargs or {})
-        result = call()
-        if writes_to_an_argument(op):
-            self.steps.append(call)
-        elif op.overloadpacket not in _ALLOCATIONS and not _memory(result) <= _memory(args):
-            self.steps.append(partial(_compute_into, result, call))  # a view needs no step
-        return result
-
-    def replay(self) -> None:
-        for step in self.steps:
-            step()
+    def run(self) -> None:
+        for run in self._runs:
+            run()
 
 
-def _memory(values: Any) -> set[int]:
-    values = values if isinstance(values, (tuple, list)) else (values,)
-    return {value.untyped_storage().data_ptr() for value in values if isinstance(value, Tensor)}
+@contextlib.contextmanager
+def drawing_between_steps() -> Iterator[None]:
+    """For a loop that is not ours, and so samples without the lock.
+
+    Other threads then capture only while this one is inside `Graph.run`.
+    """
+    thread = threading.get_ident()
+    is_outermost = thread not in _drawing
+    with capture_lock:
+        _drawing.add(thread)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            _drawing.discard(thread)
 
 
-def _compute_into(targets: Any, call: Callable[[], Any]) -> None:
-    if isinstance(targets, Tensor):
-        targets.copy_(call())
-    else:
-        for target, value in zip(targets, call(), strict=True):
-            target.copy_(value)
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+class Graph:
+    """A step that is captured on its first run. Running it twice must equal running it once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self._patience = _PATIENCE
+
+    def run(self, step: Callable[[], Tensor]) -> Tensor:
+        thread = threading.get_ident()
+        was_drawing = thread in _drawing
+        _drawing.discard(thread)
+        with capture_lock:
+            try:
+                if self.graph is None and self._is_alone():
+                    self._capture(step)
+                if self.graph is not None:
+                    self.graph.replay()
+                    return self._result
+            finally:
+                if was_drawing:
+                    _drawing.add(thread)
+        return step()
+
+    def _is_alone(self) -> bool:
+        deadline, self._patience = time.monotonic() + self._patience, 0.0
+        while _drawing and time.monotonic() < deadline:
+            time.sleep(0.001)
+        return not _drawing
+
+    def _capture(self, step: Callable[[], Tensor]) -> None:
+        with torch.cuda.device(self.device), routing.capturing():
+            graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.device)
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step()  # compiles kernels and allocates workspaces, as no capture may
+            # By default, a capture fails if any other thread allocates or waits for the GPU.
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                self._result = step()
+            torch.cuda.current_stream().wait_stream(stream)
+        self.graph = graph

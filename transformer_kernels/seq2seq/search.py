@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import ops
 from ..errors import ArgumentError
-from .decoding import capture_lock
+from ..ops.replay import capture_lock
 
 MOST_BEAMS = 1000  # a step ranks the square of this many candidates
 MOST_LENGTH_PENALTY = 10  # beyond it, powers of the length overflow float32

@@ -67,6 +67,12 @@ class T5(Seq2SeqLayout):
             arguments["position_bias"] = bias.clone(memory_format=torch.contiguous_format)
         return arguments["position_bias"]
 
+    def distance_bias(self, parts: Parts) -> Tensor:
+        own = parts[self.attentions[0]]
+        farthest = own.relative_attention_max_distance
+        bias = own.compute_bias(1, farthest + 1, None, farthest)
+        return bias[0, :, 0].flip(1).float().contiguous()
+
     def output(self, hidden: Tensor, parts: Parts, batch: Batch, arguments: Arguments) -> Any:
         return hidden, arguments["position_bias"], None
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import os
 from argparse import Namespace
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ EXTRA_MODULES = (
     "matplotlib",
     "tqdm",
 )
+_TRUNCATE_HELP = "cut input past the model's limit"
 _COPY_TASK_SETTINGS = {
     "epochs": 6.0,
     "d_model": 64,
@@ -34,14 +36,15 @@ _COPY_TASK_SETTINGS = {
 }
 
 
-def _pairs(args: Namespace, prefix: str = "") -> list[text.Pair] | None:
+def _pairs(args: Namespace, prefix: str = "", keep_blanks: bool = False) -> list[text.Pair] | None:
     source, target, data = (getattr(args, prefix + name) for name in ("source", "target", "data"))
     flag = "--" + prefix.replace("_", "-")
     if bool(source) != bool(target) or (source and data):
         raise ArgumentError(f"give both {flag}source and {flag}target, or else {flag}data")
     if source:
-        return text.read_parallel(source, target)
-    return text.read_pairs(data, (args.source_field, args.target_field)) if data else None
+        return text.read_parallel(source, target, keep_blanks)
+    fields = (args.source_field, args.target_field)
+    return text.read_pairs(data, fields, keep_blanks) if data else None
 
 
 def _given(args: Namespace, names: Sequence[str]) -> dict[str, Any]:
@@ -78,42 +81,82 @@ def _train(args: Namespace) -> None:
 def _translator(args: Namespace) -> Any:
     from ..seq2seq.translator import Translator
 
-    return Translator.load(args.model, args.device)
+    return Translator.load(args.model, args.device, int8=args.int8)
 
 
-def _generated(args: Namespace, translator: Any, lines: list[text.Line]) -> list[str]:
+def _search_options(args: Namespace) -> dict[str, Any]:
     names = (
         "truncate",
         "num_beams",
         "max_new_tokens",
         "length_penalty",
+        "no_repeat_ngram_size",
         "temperature",
         "top_k",
         "top_p",
     )
     options = _given(args, names)
     options["do_sample"] = bool(options.keys() & names[-3:])
-    return getattr(translator, args.task)(lines, **options)
+    return options
+
+
+def _sources_and_prefixes(args: Namespace) -> tuple[list[text.Line], list[text.Line] | str | None]:
+    if args.prefix_field:
+        fields = (args.field or DEFAULT_FIELDS[0], args.prefix_field)
+        pairs = text.read_pairs(args.input, fields, keep_blanks=True)
+        return [pair.source for pair in pairs], [pair.target for pair in pairs]
+    lines = text.read_sources(args.input, args.field)
+    return lines, text.read_prefixes(args.prefix_file, lines) if args.prefix_file else args.prefix
+
+
+def _print_hypotheses(translator: Any, sources: list[text.Line], found: list[list[Any]]) -> None:
+    """As JSON Lines, which any text fits in, and which `--data` reads."""
+    from ..seq2seq.vocabulary import bounded_text
+
+    for number, (line, hypotheses) in enumerate(zip(sources, found, strict=True), 1):
+        source = bounded_text(line, translator.model.max_length, truncate=True)
+        for hypothesis in hypotheses:
+            values = hypothesis._asdict()
+            record = {"input": number, "source": source, "target": values.pop("text"), **values}
+            print(json.dumps(record, ensure_ascii=False))
 
 
 def _generate(args: Namespace) -> None:
     translator = _translator(args)  # first, so that a wrong folder does not wait for input
-    found = _generated(args, translator, text.read_sources(args.input, args.field))
-    print("".join(line + "\n" for line in found), end="")
+    lines, prefixes = _sources_and_prefixes(args)
+    options = _search_options(args) | {"prefixes": prefixes}
+    if args.n_best is None:
+        found = getattr(translator, args.task)(lines, **options)
+        print("".join(line + "\n" for line in found), end="")
+    else:
+        lists = translator.n_best(lines, args.n_best, args.task, **options)
+        _print_hypotheses(translator, lines, lists)
+
+
+def _required_pairs(args: Namespace, keep_blanks: bool = False) -> list[text.Pair]:
+    pairs = _pairs(args, keep_blanks=keep_blanks)
+    if pairs is None:
+        raise ArgumentError("give --source and --target, or --data")
+    return pairs
+
+
+def _score(args: Namespace) -> None:
+    pairs, translator = _required_pairs(args, keep_blanks=True), _translator(args)
+    sources, targets = [pair.source for pair in pairs], [pair.target for pair in pairs]
+    found = translator.score(sources, targets, args.length_penalty, args.truncate)
+    _print_hypotheses(translator, sources, [[hypothesis] for hypothesis in found])
 
 
 def _evaluate(args: Namespace) -> None:
     from ..seq2seq.vocabulary import bounded_text
 
-    pairs = _pairs(args)
-    if not pairs:
-        raise ArgumentError("give --source and --target, or --data")
-    translator = _translator(args)
+    pairs, translator = _required_pairs(args), _translator(args)
     limit = (translator.model.max_length, args.truncate)
     for index, (source, target, references) in enumerate(pairs):  # a huge one would stall ROUGE
         lines = [target._replace(text=each) for each in references] or [target]
         pairs[index] = text.Pair(source, target, tuple(bounded_text(x, *limit) for x in lines))
-    _print_scores(_generated(args, translator, [pair.source for pair in pairs]), pairs)
+    sources = [pair.source for pair in pairs]
+    _print_scores(getattr(translator, args.task)(sources, **_search_options(args)), pairs)
 
 
 def _attention(args: Namespace) -> None:
@@ -156,7 +199,16 @@ def _add_search_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--length-penalty", type=float, help="above 1 favours longer output")
     for flag, kind in (("--temperature", float), ("--top-k", int), ("--top-p", float)):
         parser.add_argument(flag, type=kind, help="sample instead of searching")
-    parser.add_argument("--truncate", action="store_true", help="cut input past the model's limit")
+    help = "write no run of N tokens twice"
+    parser.add_argument("--no-repeat-ngram-size", type=int, metavar="N", help=help)
+    parser.add_argument("--truncate", action="store_true", help=_TRUNCATE_HELP)
+
+
+def _add_prefix_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--prefix", metavar="TEXT", help="start every output with this")
+    group.add_argument("--prefix-file", metavar="FILE", help="each output's start, one a line")
+    group.add_argument("--prefix-field", metavar="NAME", help="the same, from a field of the input")
 
 
 def _add_training_options(parser: argparse.ArgumentParser) -> None:
@@ -182,6 +234,7 @@ def add_commands(commands: Any) -> None:
         parser.set_defaults(task=name)
         parser.add_argument("model", metavar="DIR", help="the folder that train wrote")
         parser.add_argument("--device")
+        parser.add_argument("--int8", action="store_true", help="run the linear layers in int8")
         return parser
 
     help = "train a model; with no files, on a made-up copying task"
@@ -190,7 +243,15 @@ def add_commands(commands: Any) -> None:
         parser = command(name, _generate, f"{name} each line of the input")
         parser.add_argument("--input", metavar="FILE", help="default: standard input")
         parser.add_argument("--field", metavar="NAME", help="of JSON, CSV or TSV; default: source")
+        help = "write N outputs for each text, with their scores, as JSON Lines"
+        parser.add_argument("--n-best", type=int, metavar="N", help=help)
+        _add_prefix_options(parser)
         _add_search_options(parser)
+    parser = command("score", _score, "write how likely the model finds each pair's target")
+    _add_pair_options(parser, "")
+    help = "the score is the log-probability over tokens to this power (default 1)"
+    parser.add_argument("--length-penalty", type=float, default=1.0, help=help)
+    parser.add_argument("--truncate", action="store_true", help=_TRUNCATE_HELP)
     parser = command("evaluate", _evaluate, "score a model by BLEU, chrF and ROUGE")
     parser.add_argument("--task", default="translate", choices=("translate", "summarize"))
     _add_pair_options(parser, "")

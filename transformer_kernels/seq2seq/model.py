@@ -8,6 +8,7 @@ from .. import ops
 from ..errors import ArgumentError
 from ..nn import Packing, blocks
 from . import search
+from .constraints import Constraints, prefix_lengths
 from .decoding import CachedDecoding, RepeatedDecoding
 
 
@@ -134,6 +135,20 @@ class Seq2SeqTransformer(nn.Module):
         tokens, packing = self.decode(tgt_ids, *self.encode(src_ids))
         return packing.unpack(self.output(tokens))
 
+    def _predict(self, src_ids: Tensor, tgt_ids: Tensor) -> tuple[Tensor, Tensor, Packing]:
+        """The decoder's packed output, the token that should follow each row, and their packing."""
+        inputs, labels = tgt_ids[:, :-1], tgt_ids[:, 1:].long()
+        ends = (labels == self.pad_id) & (inputs == self.eos_id)
+        tokens, packing = self.decode(inputs.masked_fill(ends, self.pad_id), *self.encode(src_ids))
+        return tokens, packing.pack(labels), packing
+
+    def log_probabilities(self, src_ids: Tensor, tgt_ids: Tensor) -> Tensor:
+        """Of each of `tgt_ids[:, 1:]`, where each row starts with `bos_id`; zeros at padding."""
+        tokens, labels, packing = self._predict(src_ids, tgt_ids)
+        logits = self.output(tokens).float()
+        losses = ops.cross_entropy(logits, labels, ignore_index=self.pad_id, reduction="none")
+        return packing.unpack(-losses[:, None])[..., 0]
+
     def loss(
         self,
         src_ids: Tensor,
@@ -142,13 +157,11 @@ class Seq2SeqTransformer(nn.Module):
         reduction: str = "mean",
     ) -> Tensor:
         """Of predicting `tgt_ids[:, 1:]`, where each row runs from `bos_id` to `eos_id`."""
-        inputs, labels = tgt_ids[:, :-1], tgt_ids[:, 1:].long()
-        ends = (labels == self.pad_id) & (inputs == self.eos_id)
-        tokens, packing = self.decode(inputs.masked_fill(ends, self.pad_id), *self.encode(src_ids))
+        tokens, labels, _ = self._predict(src_ids, tgt_ids)
         return ops.linear_cross_entropy(
             tokens,
             self.output.weight,
-            packing.pack(labels),
+            labels,
             ignore_index=self.pad_id,
             label_smoothing=label_smoothing,
             reduction=reduction,
@@ -166,12 +179,20 @@ class Seq2SeqTransformer(nn.Module):
         temperature: float = 1.0,
         top_k: int = 0,
         top_p: float = 1.0,
+        prefix_ids: Tensor | None = None,
+        no_repeat_ngram_size: int = 0,
+        num_return_sequences: int = 1,
         use_cache: bool = True,
     ) -> Tensor:
         """Token ids, (batch, length): no `bos_id`, and `pad_id` after each row's `eos_id`.
 
         `max_new_tokens` may give each row its own limit. Beams are ranked by log-probability over
         `length ** length_penalty`. Dropout is off, whatever mode the model is in.
+
+        Each output starts with its row of `prefix_ids`, which is padded on the right and has no
+        `bos_id`; the new tokens are those after it. With `num_return_sequences`, each source has
+        that many rows in turn: samples, or its best beams in order. If there are not enough
+        different outputs, the last rows are all padding.
         """
         if isinstance(max_new_tokens, int):
             max_new_tokens = max(0, min(max_new_tokens, self.max_length + 1))  # to fit in int64
@@ -183,10 +204,31 @@ class Seq2SeqTransformer(nn.Module):
             raise ArgumentError(
                 f"num_beams must be from 1 to {search.MOST_BEAMS}, and 1 with do_sample"
             )
-        if not abs(length_penalty) <= (most := search.MOST_LENGTH_PENALTY):
-            raise ArgumentError(f"length_penalty must be from -{most} to {most}")
+        if not 1 <= num_return_sequences <= (search.MOST_BEAMS if do_sample else num_beams):
+            raise ArgumentError(
+                f"num_return_sequences must be from 1 to num_beams, or to {search.MOST_BEAMS} "
+                "with do_sample"
+            )
+        if no_repeat_ngram_size < 0:
+            raise ArgumentError("no_repeat_ngram_size must be at least 0, which blocks nothing")
+        search.check_length_penalty(length_penalty)
+        if prefix_ids is None:
+            prefix_ids = src_ids.new_empty(limits.size(0), 0)
+        elif limits.numel():
+            prefix_ids = prefix_ids.to(src_ids.device)
+            limits = limits + prefix_lengths(self, prefix_ids, limits.size(0))
+            limits = limits.clamp(max=self.max_length)
+            longest = int(limits.max())
+        if do_sample and num_return_sequences > 1:
+            src_ids, prefix_ids, limits = (
+                t.repeat_interleave(num_return_sequences, 0) for t in (src_ids, prefix_ids, limits)
+            )
+        constraints = None
+        if prefix_ids.numel() or no_repeat_ngram_size:
+            constraints = Constraints(self, prefix_ids, min_new_tokens, no_repeat_ngram_size)
         choose = search.sampler(temperature, top_k, top_p) if do_sample else search.most_likely
-        rules = search.Rules(self.pad_id, self.bos_id, self.eos_id, min_new_tokens, limits, longest)
+        special = (self.pad_id, self.bos_id, self.eos_id)
+        rules = search.Rules(*special, min_new_tokens, limits, longest, constraints)
         training = [module for module in self.modules() if module.training]
         self.eval()
         try:
@@ -197,7 +239,9 @@ class Seq2SeqTransformer(nn.Module):
                 else:
                     decoding = RepeatedDecoding(self, src_ids)
                 if num_beams > 1:
-                    ids = search.beam_search(decoding, rules, num_beams, length_penalty)
+                    ids = search.beam_search(
+                        decoding, rules, num_beams, length_penalty, num_return_sequences
+                    )
                 else:
                     ids = search.single_path(decoding, rules, choose)
         finally:

@@ -11,9 +11,15 @@ from torch import Tensor
 from .. import ops
 from ..errors import ArgumentError
 from ..ops.replay import capture_lock
+from .constraints import Constraints
 
 MOST_BEAMS = 1000  # a step ranks the square of this many candidates
 MOST_LENGTH_PENALTY = 10  # beyond it, powers of the length overflow float32
+
+
+def check_length_penalty(value: float) -> None:
+    if not abs(value) <= (most := MOST_LENGTH_PENALTY):
+        raise ArgumentError(f"length_penalty must be from -{most} to {most}")
 
 
 class Decoding(Protocol):
@@ -31,6 +37,7 @@ class Rules(NamedTuple):
     min_new_tokens: int
     limits: Tensor  # the most tokens for each sentence
     longest: int
+    constraints: Constraints | None
 
     def start(self) -> tuple[Tensor, Tensor, Tensor]:
         """The sentences' numbers, their first tokens, and room for the results."""
@@ -81,7 +88,10 @@ def single_path(decoding: Decoding, rules: Rules, choose: Callable[[Tensor], Ten
     sentences, tokens, results = rules.start()
     limits = rules.limits
     for position in range(rules.longest):
-        tokens = choose(rules.allowed(decoding.step(tokens), position))
+        logits = rules.allowed(decoding.step(tokens), position)
+        if rules.constraints:
+            logits = rules.constraints.apply(logits, sentences, results[sentences, :position])
+        tokens = choose(logits)
         results[sentences, position] = tokens
         going = ((tokens != rules.eos_id) & (limits > position + 1)).nonzero()[:, 0]
         if going.size(0) == 0:
@@ -95,21 +105,33 @@ def single_path(decoding: Decoding, rules: Rules, choose: Callable[[Tensor], Ten
 def _best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Each row's likeliest tokens and their log-probabilities, without forming all of those."""
     logits = logits.float()
-    best, tokens = logits.topk(min(count, logits.size(1)))
+    best, tokens = logits.topk(count)
     surprise = ops.cross_entropy(logits, tokens[:, 0], reduction="none")
     return best - (best[:, 0] + surprise)[:, None], tokens
 
 
-def beam_search(decoding: Decoding, rules: Rules, beams: int, length_penalty: float) -> Tensor:
-    """A sentence is done at its limit, or when `beams` hypotheses ended and none alive leads."""
+def beam_search(
+    decoding: Decoding, rules: Rules, beams: int, length_penalty: float, n_best: int
+) -> Tensor:
+    """Each sentence's `n_best` outputs in turn, the best first.
+
+    A sentence is done at its limit, or when `beams` hypotheses ended and none alive leads.
+    """
     sentences, tokens, results = rules.start()
-    limits, prefixes = rules.limits, results[:, :0]
+    limits, written = rules.limits, results[:, :0]
+    results = results[:, None].repeat(1, n_best, 1)
     scores = torch.zeros(tokens.size(0), device=tokens.device)
-    best_ended, ended = torch.full_like(scores, -math.inf), torch.zeros_like(sentences)
+    best_ended, ended = scores.new_full(results.shape[:2], -math.inf), torch.zeros_like(sentences)
     for position in range(rules.longest):
+        logits, count = rules.allowed(decoding.step(tokens), position), sentences.size(0)
         # One more than the beam, since one of a hypothesis's continuations ends it.
-        gains, choices = _best_tokens(rules.allowed(decoding.step(tokens), position), beams + 1)
-        count = sentences.size(0)
+        width = min(beams + 1, logits.size(1))
+        if rules.constraints:  # after the softmax, so that they change no token's probability
+            owners = sentences.repeat_interleave(tokens.size(0) // count)
+            gains = rules.constraints.apply(logits.float().log_softmax(1), owners, written)
+            gains, choices = gains.topk(width)
+        else:
+            gains, choices = _best_tokens(logits, width)
         totals = (scores[:, None] + gains).view(count, -1)
         totals, order = totals.topk(min(2 * beams, totals.size(1)))
         choices = choices.view(count, -1).gather(1, order)
@@ -121,16 +143,18 @@ def beam_search(decoding: Decoding, rules: Rules, beams: int, length_penalty: fl
         ranked = totals[:, :beams] / (position + 1) ** length_penalty
         ranked = ranked.masked_fill(~ends[:, :beams], -math.inf)
         ended = ended + (ranked > -math.inf).sum(1)
-        top, which = ranked.max(1)
-        better = (top > best_ended).nonzero()[:, 0]
+        better = (ranked.amax(1) > best_ended[:, -1]).nonzero()[:, 0]
         if better.size(0):
-            at = (better, which[better])
-            results[sentences[better], :position] = prefixes[parents[at]]
-            results[sentences[better], position] = choices[at]
-            best_ended = torch.maximum(best_ended, top)
+            new = torch.cat([written[parents[better, :beams]], choices[better, :beams, None]], 2)
+            outputs = torch.cat([results[sentences[better], :, : position + 1], new], 1)
+            merged = torch.cat([best_ended[better], ranked[better]], 1)
+            merged, ranks = merged.sort(dim=1, descending=True, stable=True)
+            best_ended[better] = merged[:, :n_best]
+            kept = outputs.take_along_dim(ranks[:, :n_best, None], 1)
+            results[sentences[better], :, : position + 1] = kept
 
         scores, live = totals.masked_fill(ends, -math.inf).topk(min(beams, totals.size(1)))
-        leads = scores[:, 0] / (position + 1) ** length_penalty > best_ended
+        leads = scores[:, 0] / (position + 1) ** length_penalty > best_ended[:, 0]
         going = (~at_limit & ((ended < beams) | leads)).nonzero()
         if going.size(0) == 0:
             break
@@ -143,6 +167,6 @@ def beam_search(decoding: Decoding, rules: Rules, beams: int, length_penalty: fl
         sentences, limits, best_ended, ended = (
             t[going] for t in (sentences, limits, best_ended, ended)
         )
-        prefixes = torch.cat([prefixes[parents], tokens[:, None]], 1)
+        written = torch.cat([written[parents], tokens[:, None]], 1)
         decoding.select(parents)
-    return rules.trimmed(results)
+    return rules.trimmed(results.flatten(0, 1))

@@ -23,6 +23,7 @@ __all__ = [
     "read_lines",
     "read_pairs",
     "read_parallel",
+    "read_prefixes",
     "read_sources",
 ]
 
@@ -40,8 +41,8 @@ def clean(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).split())
 
 
-def as_lines(texts: Iterable[str | Line]) -> list[Line]:
-    return [t if isinstance(t, Line) else Line(t, f"line {n}") for n, t in enumerate(texts, 1)]
+def as_lines(texts: Iterable[str | Line], label: str = "line") -> list[Line]:
+    return [t if isinstance(t, Line) else Line(t, f"{label} {n}") for n, t in enumerate(texts, 1)]
 
 
 def _usable(pairs: list[Pair], name: object) -> list[Pair]:
@@ -72,7 +73,7 @@ def _single_spaced(lines: list[Line], count: int) -> list[Line]:
     return lines[::2] if is_double else lines
 
 
-def read_parallel(source: Path | str, target: Path | str) -> list[Pair]:
+def read_parallel(source: Path | str, target: Path | str, keep_blanks: bool = False) -> list[Pair]:
     """Two files with one sentence a line. Lines with the same number are a pair."""
     sources, targets = _sentences(source), _sentences(target)
     sources, targets = _single_spaced(sources, len(targets)), _single_spaced(targets, len(sources))
@@ -89,17 +90,19 @@ def read_parallel(source: Path | str, target: Path | str) -> list[Pair]:
             f"{lone_blank}, which has blanks elsewhere, so the pairs may be shifted; remove stray "
             "blank lines, or if they mark missing sentences, join the files with `paste` for --data"
         )
-    return _usable(pairs, source)
+    return pairs if keep_blanks else _usable(pairs, source)
 
 
-def read_pairs(path: Path | str, fields: tuple[str, str] = DEFAULT_FIELDS) -> list[Pair]:
+def read_pairs(
+    path: Path | str | None, fields: tuple[str, str] = DEFAULT_FIELDS, keep_blanks: bool = False
+) -> list[Pair]:
     """JSON, CSV, or else TSV. A list of sources is joined; one of targets holds references."""
     file, pairs = read_file(path), []
     for (sources, targets), origin in (read_json if is_json(file) else read_table)(file, fields):
         references = tuple(text for text in targets if text.strip())
         target = Line(references[0] if references else "", origin)
         pairs.append(Pair(Line(" ".join(sources), origin), target, references))
-    return _usable(pairs, path)
+    return pairs if keep_blanks else _usable(pairs, file.name)
 
 
 def read_sources(path: Path | str | None, field: str | None = None) -> list[Line]:
@@ -112,6 +115,17 @@ def read_sources(path: Path | str | None, field: str | None = None) -> list[Line
     else:
         return file.lines()
     return [Line(" ".join(texts), origin) for (texts,), origin in records]
+
+
+def read_prefixes(path: Path | str, sources: list[Line]) -> list[Line]:
+    """One line for each source, where a blank one is no prefix. Last blanks need no match."""
+    lines, count = read_lines(path), len(sources)
+    if not all(line.is_blank for line in (*lines[count:], *sources[len(lines) :])):
+        raise InputError(
+            f"the input has {count} texts, but {path} has {len(lines)} lines; "
+            "give a blank line for a text with no prefix"
+        )
+    return [*lines[:count], *sources[len(lines) :]]
 
 
 # difficulty: (different words, the most in a sentence, the chance of noise before each)

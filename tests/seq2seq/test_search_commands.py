@@ -106,7 +106,7 @@ def test_int8_scores_are_close_but_not_equal(capsys, write, tmp_path):
     )
     for command in (
         ("score", model, "--data", pairs),
-        ("translate", model, "--input", pairs, "--field", 1, "--n-best", 1, "--max-new-tokens", 1),
+        ("translate", model, "--input", pairs, "--field", 1, "--n-best", 1, "--max-new-tokens", 8),
     ):
         (exact,), (rounded,) = (records(run(capsys, *command, *f)) for f in ((), ("--int8",)))
         assert rounded["target"] == exact["target"]

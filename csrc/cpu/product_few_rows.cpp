@@ -15,6 +15,14 @@ constexpr int kMostStreamRows = 16;
 constexpr int kStreams = 8;           // weight rows read side by side, which the prefetcher follows
 constexpr int kStreamOutputs = 2048;  // at a time, so that the sums stay in cache
 
+// GCC would otherwise load it again for each use, and the loads would crowd out the prefetches.
+TK_INLINE Vec in_register(Vec value) {
+#if defined(__AVX512F__) || TK_LANES == 8
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // The first four lanes receive the sums of these vectors, in a third of the steps of four sums.
 TK_INLINE Vec sums_of_four(const Vec (&four)[4]) {
   const auto fold = []<int Run>(Vec a, Vec b) TK_LAMBDA {
@@ -47,7 +55,7 @@ void dot_products(float* out, Panel inputs, const T* weight, int64_t stride, int
         weights[n] = load(rows[n] + i, part);
       }
       TK_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Vec input = load(inputs.row(r) + i, part);
+        const Vec input = in_register(load(inputs.row(r) + i, part));
         TK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
           if constexpr (Pairs) {
             sums[r][n] = add_pair_products(sums[r][n], weights[n], input);

@@ -40,6 +40,15 @@ def test_every_layout(dtype, rows, depth, columns):
         assert_accurate(products.product("cpp", left, right, bias), plain, exact, str(layouts))
 
 
+@pytest.mark.parametrize("rows", [1, 3, 6, 8, 9, 21, 48])
+def test_few_rows_that_are_read_as_pairs(dtype, rows):
+    left, weight = torch.randn(rows, 76, dtype=dtype)[:, 2:-4], torch.randn(103, 70, dtype=dtype)
+    bias = torch.randn(103, dtype=dtype)
+    exact = array(left) @ array(weight.t()) + array(bias)
+    plain = torch.addmm(bias, left, weight.t())
+    assert_accurate(products.product("cpp", left, weight.t(), bias), plain, exact)
+
+
 @pytest.mark.parametrize("columns", [32, 37])
 def test_adding_to_float32(dtype, columns):
     total, left, right = torch.randn(60, columns), torch.randn(600, 60), torch.randn(600, columns)

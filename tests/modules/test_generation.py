@@ -191,7 +191,6 @@ REFUSALS = {
     ),
     "more than padding on the left": lambda _, options: options["attention_mask"][:, -2].zero_(),
     "watches a layer": watch,
-    "training mode": lambda model, _: model.train(),
     "torch.float64": lambda model, _: model.double(),
 }
 
@@ -205,6 +204,14 @@ def test_what_is_not_covered_runs_without_the_decoder(reason, caplog):
     with caplog.at_level(logging.INFO, "transformer_kernels"):
         assert_generates_alike(models, batch, 0)
     assert any("replayed step" in line and reason in line for line in caplog.messages)
+
+
+def test_training_mode_is_replayed_only_without_dropout():
+    assert_generates_alike([model.train() for model in pair("llama")], prompt("llama"))
+    with replays() as runs:
+        generate(pair("llama", attention_dropout=0.1)[0].train(), prompt("llama"))
+        generate(with_lora(pair("llama")[0], lora_dropout=0.1).train(), prompt("llama"))
+    assert not runs
 
 
 def test_a_cache_that_is_read_between_steps_is_a_stock_one():

@@ -130,7 +130,9 @@ class ReplayedStack:
         tables: dict[int, Rotary] = {}
         for place, (parts, call) in enumerate(zip(self.parts.values(), self.calls, strict=True)):
             paths = iter(layout.attentions)
-            for branch, _, norm in layout.steps(parts, self.batch, call | changes):
+            for branch, rate, norm in layout.steps(parts, self.batch, call | changes):
+                if rate or _has_dropout(branch):
+                    raise Refusal("its dropout is on")
                 if type(branch) is AttentionBranch:
                     places[len(blocks)] = parts[next(paths)].layer_idx
                     if branch.transform or (branch.visibility.mask is not None and bias is None):
@@ -153,8 +155,8 @@ def _pass(stack: Any, arguments: Arguments) -> Pass:
     for half in lent_cache.halves_of(cache):
         if type(half) is not DynamicCache or half.offloading:
             raise Refusal("its cache is not a plain DynamicCache")
-    if any(module.training for module in stack.modules()):
-        raise Refusal("it is in training mode")
+    if not layout.calls_every_layer(stack, arguments):
+        raise Refusal("it may skip layers")
     if torch.is_grad_enabled():
         raise Refusal("gradients are enabled")
     run = fused_stack.begin(stack, stack._fusion, arguments)
@@ -173,6 +175,11 @@ def _pass(stack: Any, arguments: Arguments) -> Pass:
     if mask is not None and not _is_left_padded(mask, _starts(mask), cache.get_seq_length() + 1):
         raise Refusal("its mask hides more than padding on the left")
     return run
+
+
+def _has_dropout(branch: Any) -> bool:
+    parts = (branch, *getattr(branch, "adapters", ()))
+    return any(getattr(part, "dropout_p", 0) for part in parts)
 
 
 def _options(arguments: Arguments) -> Arguments:

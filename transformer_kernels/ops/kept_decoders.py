@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.torch_internals import copy_each
 from . import routing
 from .branches import AttentionBranch, Rotary, Visibility
 from .decoder import Decoder, Network, Sizes
@@ -72,7 +73,7 @@ class Loan:
         if kept := _take(id(owner), self._key):
             self.decoder, self._copies = kept.decoder, kept.copies
             torch.cuda.current_stream(like.device).wait_event(kept.is_idle)
-            torch._foreach_copy_(self._copies, list(values.values()))
+            copy_each(self._copies, list(values.values()))
             self.decoder.restart(0)
         else:
             self.decoder = Decoder(network, sizes, like)

@@ -52,14 +52,19 @@ def onnx_file(tmp_path_factory: pytest.TempPathFactory) -> Callable[[], Path]:
     return export
 
 
-def onnx_runtime(path: Path, config: Any) -> Callable[..., Tensor]:
-    """Fused by ONNX Runtime's own optimizer for transformers."""
+def onnx_runtime(path: Path, config: Any, int8: bool = False) -> Callable[..., Tensor]:
+    """Fused by ONNX Runtime's own optimizer for transformers, and on request quantised by it."""
     import onnxruntime
     from onnxruntime.transformers import optimizer
 
     fused = str(path.with_name("fused.onnx"))
     sizes = (config.num_attention_heads, config.hidden_size)
     optimizer.optimize_model(str(path), "bert", *sizes, opt_level=0).save_model_to_file(fused)
+    if int8:
+        from onnxruntime.quantization import quantize_dynamic
+
+        floats = {"DefaultTensorType": 1}  # shape inference does not know the fused operators
+        quantize_dynamic(fused, fused, per_channel=True, extra_options=floats)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     session = onnxruntime.InferenceSession(fused, options)

@@ -19,7 +19,11 @@ struct ByteInputs {
   using Inputs = IntVec;
   static TK_INLINE void store_inputs(Input* to, IntVec values) {
     typedef int8_t Stored __attribute__((vector_size(kLanes), aligned(1)));
-    *reinterpret_cast<Stored*>(to) = __builtin_convertvector(values, Stored);
+#if defined(__AVX512F__)  // GCC would narrow one lane at a time
+    *reinterpret_cast<Stored*>(to) = (Stored)_mm512_cvtepi32_epi8((__m512i)values);
+#else
+    *reinterpret_cast<Stored*>(to) = __builtin_convertvector(narrow((WordVec)values), Stored);
+#endif
   }
   static TK_INLINE Inputs load_inputs(const Input* from) {
     return IntVec{} + read_bytes<int32_t>(from);

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[1]
 TRITON = triton.__version__.rsplit(".", 1)[0]
 TENSOR_MEMORY = 512  # columns, on sm_100
 HELPERS = ("summarize_mask", "merge_splits", "column_sums", "split_heads_kernel")  # no products
-HELPERS += ("scan_rows", "split_rows")
+HELPERS += ("scan_rows", "split_rows", "int8_rotate_kernel")
 # Bytes. The main kernels should not spill, and this one does in Triton 3.9.
 SPILLED = {("attention main head 128", "attention_keys"): 32}
 # The lengths from 100 to 200 should take at most 8 binaries of a kernel. This one is above that:
@@ -85,6 +85,7 @@ def test_triton_kernels(architecture):
     names = {kernel["kernel"] for kernel in kernels}
     forms = ("forward", "short", "queries", "keys", "one_pass", "bias")
     assert names >= {*(f"attention_{form}" for form in forms), "split_product"}
+    assert "int8_linear_kernel" in names
     for kernel in kernels:
         case, is_helper = kernel["case"], kernel["kernel"] in HELPERS
         assert fits(kernel, architecture), kernel
@@ -92,7 +93,7 @@ def test_triton_kernels(architecture):
             assert kernel["spilled"] <= SPILLED.get((case, kernel["kernel"]), 0), kernel
         if case.startswith(("attention main", "product")) and architecture == 90 and not is_helper:
             assert "wgmma" in kernel["tensor_cores"], kernel
-        if case.startswith(("attention", "decode", "product")) and not is_helper:
+        if case.startswith(("attention", "decode", "product", "int8")) and not is_helper:
             assert kernel["tensor_cores"], kernel
         if case.startswith("rows") and not is_helper:
             assert kernel["wide_loads"], kernel

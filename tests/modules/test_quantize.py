@@ -101,6 +101,7 @@ def test_seq2seq_with_a_tied_head(launches):
     stock = with_rounded_weights(stock, model)
     assert_near(model(ids, ids), stock(ids, ids))
     assert len(launches) == 12
+    assert torch.equal(model.generate(ids, 4, 4), model.generate(ids, 4, 4, use_cache=False))
 
 
 @torch.no_grad()

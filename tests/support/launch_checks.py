@@ -196,6 +196,7 @@ MORE_OPS = {
     "activation": lambda: compilation.linear("relu"),
     "gated activation": lambda: compilation.gated_activation("silu", 40),
     "rotary": lambda: compilation.rotary(16, 8),
+    "int8": lambda: compilation.int8_linear(1, torch.bfloat16, 100, 40),
     "cross entropy": compilation.cross_entropy,
     "product": lambda: compilation.float32_product(1, 2048, 17),
 }

@@ -47,6 +47,8 @@ class Int8Weight(Tensor):
     ) -> None:
         self.codes, self.scales = codes, scales
         self.inputs, self.is_transposed = inputs, is_transposed
+        sizes = scales.size(0), inputs
+        self._shape = torch.Size(sizes[::-1] if is_transposed else sizes)
 
     @staticmethod
     def of(weight: Tensor, is_transposed: bool = False) -> "Int8Weight":
@@ -64,11 +66,10 @@ class Int8Weight(Tensor):
     # Blocks read these on every call, and torch's own would pass through `__torch_function__`.
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        sizes = self.scales.shape[0], self.inputs
-        return torch.Size(sizes[::-1] if self.is_transposed else sizes)
+        return self._shape
 
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
-        return self.shape if dim is None else self.shape[dim]
+        return self._shape if dim is None else self._shape[dim]
 
     def dim(self) -> int:
         return 2

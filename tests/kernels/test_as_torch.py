@@ -22,7 +22,9 @@ attention = tk.scaled_dot_product_attention
 def test_a_gradient_of_zeros_that_has_no_memory(backend, name):
     inputs = leaves(name)
     outputs = CALLS[name][0](*inputs)
-    (outputs[0] if isinstance(outputs, tuple) else outputs).sgn().sum().backward()
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    used = outputs if name == "rotary" else outputs[:1]  # each of its outputs has its own input
+    sum(output.sgn().sum() for output in used).backward()
     assert all(leaf.grad.eq(0).all() for leaf in inputs)
 
 

@@ -42,11 +42,11 @@ def padding(lengths, length):
 
 def rows_of_products(monkeypatch):
     """A set that gathers the row count of each product that a block's node takes."""
-    rows, product = set(), block_node.product
+    rows, product = set(), block_node.project_rows
 
     def counting(backend, left, *others):
         rows.add(left.size(0))
         return product(backend, left, *others)
 
-    monkeypatch.setattr(block_node, "product", counting)
+    monkeypatch.setattr(block_node, "project_rows", counting)
     return rows

@@ -24,7 +24,7 @@ def records(out):
 
 
 @pytest.mark.parametrize(
-    "options", [(), ("--top-k", 5), ("--max-new-tokens", 2), ("--prefix", 'é ||| "</s>')]
+    "options", [(), ("--top-k", 5), ("--max-new-tokens", 2), ("--target-prefix", 'é ||| "</s>')]
 )
 def test_n_best_scores_are_those_of_the_pairs(capsys, write, options):
     source, penalty = write("in.txt", "ka 4 le mi\n\nno ku\n"), ("--length-penalty", 0.6)
@@ -35,7 +35,7 @@ def test_n_best_scores_are_those_of_the_pairs(capsys, write, options):
     again = records(run(capsys, "score", MODEL, "--data", write("out.jsonl", out), *penalty))
     for first, second in zip(found, again, strict=True):
         assert first | {"input": second["input"]} == pytest.approx(second, abs=1e-4)
-    if "--prefix" in options:
+    if "--target-prefix" in options:
         assert found[0]["target"].startswith('é ||| "</s>')
         assert "é" in out
 
@@ -72,9 +72,9 @@ def test_each_line_has_its_own_prefix(capsys, write, search):
     table = write("in.csv", "source,start\n" + "".join(f"{s},{p}\n" for s, p in pairs))
     lines = write("in.jsonl", "".join(json.dumps({"source": s, "p": p}) + "\n" for s, p in pairs))
     for options in (
-        (source, "--prefix-file", prefixes),
-        (table, "--prefix-field", "start"),
-        (lines, "--prefix-field", "p"),
+        (source, "--target-prefix-file", prefixes),
+        (table, "--target-prefix-field", "start"),
+        (lines, "--target-prefix-field", "p"),
     ):
         found = run(capsys, "translate", MODEL, "--input", *options, *search).splitlines()
         assert (found[0][:5], found[1], found[2], found[3][:2]) == ("nu nu", "", "ma me", "li")
@@ -120,9 +120,9 @@ def test_mistakes_get_one_line(capsys, write):
         "from 1 to 1000 outputs, not 0": (*translate, "--n-best", 0),
         "at least 4 beams, not 2": (*translate, "--n-best", 4, "--beams", 2),
         "at least 0": (*translate, "--no-repeat-ngram-size", -1),
-        "one.txt has 1 lines": (*translate, "--prefix-file", write("one.txt", "ka\n")),
-        "long.txt, line 2: longer than": (*translate, "--prefix-file", long),
-        "the prefix: longer than": (*translate, "--prefix", "ka " * 2000),
+        "one.txt has 1 lines": (*translate, "--target-prefix-file", write("one.txt", "ka\n")),
+        "long.txt, line 2: longer than": (*translate, "--target-prefix-file", long),
+        "the prefix: longer than": (*translate, "--target-prefix", "ka " * 2000),
         "give --source and --target": ("score", MODEL),
         "line 2: longer than": ("score", MODEL, "--source", source, "--target", long),
     }

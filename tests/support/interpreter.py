@@ -46,6 +46,7 @@ def mended(monkeypatch):
         if not condition.data.all():
             raise RuntimeError(message)
 
+    _patch_the_language_once_a_launch(monkeypatch)
     monkeypatch.setattr(builder, "cast_impl", rounding_cast)
     monkeypatch.setattr(builder, "create_dot", widening_dot)
     monkeypatch.setattr(builder, "create_splat", typed_splat)
@@ -57,6 +58,24 @@ def mended(monkeypatch):
     monkeypatch.setattr(instance, "options", options)
     with np.errstate(all="ignore"):  # lanes past an edge may overflow, and are never stored
         yield
+
+
+def _patch_the_language_once_a_launch(monkeypatch):
+    """It does so again for each call of a helper, which is half of a test's time."""
+    launch, patch, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, set()
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
 
 
 def _bfloat16_constant(self, value):

@@ -101,12 +101,14 @@ def _search_options(args: Namespace) -> dict[str, Any]:
 
 
 def _sources_and_prefixes(args: Namespace) -> tuple[list[text.Line], list[text.Line] | str | None]:
-    if args.prefix_field:
-        fields = (args.field or DEFAULT_FIELDS[0], args.prefix_field)
+    if args.target_prefix_field:
+        fields = (args.field or DEFAULT_FIELDS[0], args.target_prefix_field)
         pairs = text.read_pairs(args.input, fields, keep_blanks=True)
         return [pair.source for pair in pairs], [pair.target for pair in pairs]
     lines = text.read_sources(args.input, args.field)
-    return lines, text.read_prefixes(args.prefix_file, lines) if args.prefix_file else args.prefix
+    return lines, text.read_prefixes(
+        args.target_prefix_file, lines
+    ) if args.target_prefix_file else args.target_prefix
 
 
 def _print_hypotheses(translator: Any, sources: list[text.Line], found: list[list[Any]]) -> None:
@@ -206,9 +208,13 @@ def _add_search_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_prefix_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--prefix", metavar="TEXT", help="start every output with this")
-    group.add_argument("--prefix-file", metavar="FILE", help="each output's start, one a line")
-    group.add_argument("--prefix-field", metavar="NAME", help="the same, from a field of the input")
+    group.add_argument("--target-prefix", metavar="TEXT", help="start every output with this")
+    group.add_argument(
+        "--target-prefix-file", metavar="FILE", help="each output's start, one a line"
+    )
+    group.add_argument(
+        "--target-prefix-field", metavar="NAME", help="the same, from a field of the input"
+    )
 
 
 def _add_training_options(parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ import transformer_kernels as tk
 
 from .harness.cases import BF16, F32, padding_mask, sentences, sizes
 from .harness.comparison import COMPILED, EAGER, OURS, Comparison
+from .harness.onednn import with_onednn
 
 transformers = pytest.importorskip("transformers")
 
@@ -61,6 +62,8 @@ def compare_steps(
     stock = stock.to(compare.device)
     batch = {name: tensor.to(compare.device) for name, tensor in batch.items()}
     models = {OURS: tk.accelerate(copy.deepcopy(stock), skip_padding=True), EAGER: stock}
+    models |= with_onednn(stock, dtype)
+    checked = list(models)
     if compare.compiles and compare.full:
         models[COMPILED] = torch.compile(copy.deepcopy(stock), dynamic=False)
 
@@ -84,7 +87,7 @@ def compare_steps(
         {name: partial(step, model, True) for name, model in models.items()},
         dtype,
         flops=product_flops(stock, sources, targets),
-        checked={name: partial(step, models[name], False) for name in (OURS, EAGER)},
+        checked={name: partial(step, models[name], False) for name in checked},
     )
 
 

@@ -17,6 +17,7 @@ from .bench_training import layer_flops
 from .harness.cases import BF16, F32, main_dtype, sentences, sizes
 from .harness.comparison import COMPILED, OURS, Comparison
 from .harness.gpu_peers import optional
+from .harness.onednn import with_onednn
 
 transformers = pytest.importorskip("transformers")
 
@@ -108,6 +109,8 @@ def bench_sentence_encoder(
         OURS: lambda **batch: ours(**batch)[0],
         HUGGING_FACE: lambda **batch: stock(**batch)[0],
     }
+    for name, model in with_onednn(stock, dtype).items():
+        forms[name] = lambda model=model, **batch: model(**batch)[0]
     if compare.full and optional("onnxscript") and not compare.on_gpu:
         if optional("onnxruntime"):
             forms["ONNX Runtime"] = onnx_runtime(onnx_file(), stock.config)
@@ -149,6 +152,7 @@ def bench_bert_fine_tuning(compare: Comparison, request: pytest.FixtureRequest, 
     batch["labels"] = torch.arange(32, device=compare.device) % 2
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(name).to(compare.device)
     models = {OURS: tk.accelerate(copy.deepcopy(stock), skip_padding=True), HUGGING_FACE: stock}
+    models |= with_onednn(stock, dtype)
     if compare.compiles and compare.on_gpu:
         models[COMPILED] = torch.compile(copy.deepcopy(stock))
 

@@ -75,11 +75,8 @@ class MultiheadAttention(nn.MultiheadAttention):
     def project_out(self, heads: Tensor) -> Tensor:
         return project_out(self, heads)
 
-    def project_query(self, query: Tensor) -> Tensor:
-        """For decoding, where the memory is projected once and the query at each step."""
-        return _project_part(self, query, slice(self.embed_dim), count=1)[0]
-
     def project_memory(self, memory: Tensor) -> list[Tensor]:
+        """Keys and values, for decoding, where the memory is projected once."""
         return _project_part(self, memory, slice(self.embed_dim, None), count=2)
 
 

@@ -134,10 +134,19 @@ def test_safetensors(name, tmp_path):
     (model, batch), (other, _) = hugging_face(name), hugging_face(name)
     file = tmp_path / "int8.safetensors"
     save_model(tk.quantize(model), file)
-    with pytest.raises(RuntimeError, match="int8_codes"):
+    with pytest.raises(RuntimeError, match="size mismatch"):
         load_model(other, file)
     load_model(tk.quantize(other), file)
     assert torch.equal(other(**batch)[0], model(**batch)[0])
+
+
+def test_from_pretrained_refuses_int8_and_load_model_reads_it(tmp_path):
+    (model, _), (other, _) = hugging_face("llama"), hugging_face("llama")
+    tk.quantize(model).save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(model).from_pretrained(tmp_path)
+    load_model(tk.quantize(other), tmp_path / "model.safetensors")
+    assert torch.equal(other.lm_head.weight.codes, model.lm_head.weight.codes)
 
 
 def test_the_stored_format():
@@ -146,9 +155,9 @@ def test_the_stored_format():
     state = tk.quantize(layer).state_dict()
     assert state["weight.int8_format"].tolist() == [1, 33]
     assert state["weight.int8_scales"].tolist() == [0.25] * 70
-    assert state["weight.int8_codes"].shape == (2, 16, 64, 4)
-    assert state["weight.int8_codes"][1, 7, 5].tolist() == [128 + 127] * 2 + [128 + 73] * 2
-    assert state["weight.int8_codes"][1, 7, 6].tolist() == [128] * 4
+    assert state["weight"].shape == (2, 16, 64, 4)
+    assert state["weight"][1, 7, 5].tolist() == [128 + 127] * 2 + [128 + 73] * 2
+    assert state["weight"][1, 7, 6].tolist() == [128] * 4
     for message, change in {
         "int8 format 2": {"weight.int8_format": torch.tensor([2, 33])},
         "saved for 34 inputs": {"weight.int8_format": torch.tensor([1, 34])},
@@ -156,7 +165,7 @@ def test_the_stored_format():
     }.items():
         with pytest.raises(RuntimeError, match=message):
             layer.load_state_dict(state | change)
-    with pytest.raises(RuntimeError, match=r"Missing key.*int8_codes"):
+    with pytest.raises(RuntimeError, match=r"Missing key.*int8_scales"):
         layer.load_state_dict({})
 
 
@@ -172,7 +181,7 @@ def test_copies_casts_and_float_checkpoints():
     assigned.load_state_dict(model.state_dict(), assign=True)
     for twin in (copy.deepcopy(model), torch.load(file, weights_only=False), loaded, assigned):
         assert int8_names(twin) == ["0.weight", "2.weight"] and torch.equal(twin(x), expected)
-        assert "0.weight.int8_codes" in twin.state_dict()
+        assert "0.weight.int8_scales" in twin.state_dict()
     with torch.autocast("cpu"):
         assert model[0](x).dtype == torch.bfloat16
     assert_near(model.bfloat16()(x.bfloat16()).float(), expected)

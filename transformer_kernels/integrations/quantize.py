@@ -89,15 +89,18 @@ def _int8_weights(module: nn.Module) -> dict[str, Int8Weight]:
 
 
 def _parts(weight: Int8Weight) -> dict[str, Tensor]:
-    """Plain tensors, under names that a float model refuses to load."""
+    """Plain tensors, by what follows the weight's name in their keys.
+
+    The codes take the weight's own key, so that a float model fails on their shape. Transformers
+    would fill a missing key with random values.
+    """
     version = torch.tensor([INT8_FORMAT, weight.inputs], device="cpu")
-    return {"int8_format": version, "int8_codes": weight.codes, "int8_scales": weight.scales}
+    return {"": weight.codes, ".int8_scales": weight.scales, ".int8_format": version}
 
 
 def _save_parts(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name, weight in _int8_weights(module).items():
-        del state[prefix + name]
-        state.update({f"{prefix}{name}.{part}": value for part, value in _parts(weight).items()})
+        state.update({prefix + name + part: value for part, value in _parts(weight).items()})
 
 
 def _load_parts(
@@ -113,31 +116,31 @@ def _load_parts(
     """Joins the parts into the weight that torch then loads. A float weight is rounded instead."""
     for name, weight in _int8_weights(module).items():
         key, own = prefix + name, _parts(weight)
-        if key in state:
+        if key in state and state[key].is_floating_point():
             continue
-        found = {part: state.pop(f"{key}.{part}", None) for part in own}
+        found = {part: state.pop(key + part, None) for part in own}
         state[key] = weight  # which changes nothing
-        if absent := [f"{key}.{part}" for part, value in found.items() if value is None]:
+        if absent := [key + part for part, value in found.items() if value is None]:
             missing += absent
         elif reason := _mismatch(found, own):
             errors.append(f"{key} {reason}")
         else:
-            codes, scales = found["int8_codes"].contiguous(), found["int8_scales"].contiguous()
+            codes, scales = found[""].contiguous(), found[".int8_scales"].contiguous()
             state[key] = Int8Weight(
                 codes, scales, weight.inputs, weight.dtype, weight.is_transposed
             )
 
 
 def _mismatch(found: dict[str, Any], own: dict[str, Tensor]) -> str | None:
-    version, *inputs = found["int8_format"].tolist()
+    version, *inputs = found[".int8_format"].tolist()
     if version != INT8_FORMAT:
         return f"is in int8 format {version}, and this release reads format {INT8_FORMAT}"
-    if inputs != own["int8_format"][1:].tolist():
-        return f"was saved for {inputs[0]} inputs, and the model's has {own['int8_format'][1]}"
+    if inputs != own[".int8_format"][1:].tolist():
+        return f"was saved for {inputs[0]} inputs, and the model's has {own['.int8_format'][1]}"
     for part, wanted in own.items():
         if (found[part].shape, found[part].dtype) != (wanted.shape, wanted.dtype):
             return (
-                f"has {part} of shape {tuple(found[part].shape)} and {found[part].dtype}, "
-                f"and the model needs {tuple(wanted.shape)} and {wanted.dtype}"
+                f"has {part[1:] or 'codes'} of shape {tuple(found[part].shape)} and "
+                f"{found[part].dtype}, and the model needs {tuple(wanted.shape)} and {wanted.dtype}"
             )
     return None

@@ -17,7 +17,7 @@ from .launch import Kernel, Pointer, ceil_div, kernel, power_of_two
 _SMALLEST_TILE = 2048  # 16 elements a thread at 4 warps
 _LOOP_BLOCK = 4096
 _ELEMENTS_A_WARP = 512
-_SUM_ROWS, _SUM_BLOCK = 128, 16
+_SUM_TILE, _SUM_PROGRAMS = 4096, 128
 
 
 def row_tiling(width: int, widest: int = 16384) -> dict[str, Any]:
@@ -128,7 +128,8 @@ def column_sums(
 
 @functools.cache
 def _column_sums(sums: int, width: int) -> Kernel:
-    return Kernel(column_sums, SUMS=sums, WIDTH=width, ROWS=_SUM_ROWS, BLOCK=_SUM_BLOCK)
+    block = min(max(32, power_of_two(width // _SUM_PROGRAMS)), _SUM_TILE // 4)
+    return Kernel(column_sums, SUMS=sums, WIDTH=width, ROWS=_SUM_TILE // block, BLOCK=block)
 
 
 def new_partials(like: Tensor, programs: int, sums: int, zeroed: bool = False) -> Tensor:
@@ -139,5 +140,6 @@ def new_partials(like: Tensor, programs: int, sums: int, zeroed: bool = False) -
 
 def add_up_partials(partials: Tensor, first: Tensor | None, second: Tensor | None = None) -> None:
     rows, sums, width = partials.shape
-    programs = sums * ceil_div(width, _SUM_BLOCK)
-    _column_sums(sums, width).launch(programs, (partials, first, second), None, rows)
+    summer = _column_sums(sums, width)
+    programs = sums * ceil_div(width, summer.constants["BLOCK"])
+    summer.launch(programs, (partials, first, second), None, rows)

@@ -95,44 +95,49 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor[None]
 
 
-def _run_ours(
-    backend: str, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, accumulates: bool
-) -> None:
-    left = left if 1 in left.stride() else left.contiguous()
-    right = right if 1 in right.stride() else right.contiguous()
-    load(backend).product(
-        out, left, right, None if bias is None else bias.contiguous(), accumulates
-    )
-
-
 def product(
-    backend: str, left: Tensor, right: Tensor, bias: Tensor | None = None, out: Tensor | None = None
+    backend: str,
+    left: Tensor,
+    right: Tensor,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    accumulates: bool = False,
 ) -> Tensor:
-    """`left @ right + bias`, for matrices with any strides. `out` is contiguous."""
+    """`left @ right + bias`, for matrices with any strides. `out` is contiguous.
+
+    With `accumulates`, it is added to `out`, which is float32, and there is no bias.
+    """
     rows, (depth, columns) = left.shape[0], right.shape
     if out is None:
         out = left.new_empty(rows, columns)
     if _is_ours(backend, left, rows, depth, columns):
-        _run_ours(backend, out, left, right, bias, accumulates=False)
-        return out
-    # Autocast leaves alone a call that names its output.
-    return (
-        torch.mm(left, right, out=out) if bias is None else torch.addmm(bias, left, right, out=out)
-    )
+        left = left if 1 in left.stride() else left.contiguous()
+        right = right if 1 in right.stride() else right.contiguous()
+        bias = None if bias is None else bias.contiguous()
+        load(backend).product(out, left, right, bias, accumulates)
+    elif accumulates:
+        _add_torchs_product(out, left, right)
+    elif bias is None:
+        torch.mm(left, right, out=out)  # autocast leaves alone a call that names its output
+    else:
+        torch.addmm(bias, left, right, out=out)
+    return out
 
 
 def add_product(backend: str, total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` is contiguous float32."""
-    if _is_ours(backend, left, left.shape[0], *right.shape):
-        _run_ours(backend, total, left, right, None, accumulates=True)
-    elif left.dtype == total.dtype:
+    product(backend, left, right, None, total, accumulates=True)
+
+
+def _add_torchs_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
         total.addmm_(left, right)
     elif total.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     elif left.dtype == torch.float16:  # a part of the sum may overflow where the whole does not
         total.addmm_(left.float(), right.float())
     else:
-        total += product(backend, left, right)
+        total += product("torch", left, right)
 
 
 def wide_product(backend: str, out: Tensor, left: Tensor, right: Tensor) -> None:

@@ -19,7 +19,7 @@ import transformer_kernels as tk
 
 from .bench_pretrained import HUGGING_FACE, chosen_dtype
 from .bench_seq2seq import stack  # noqa: F401 (a fixture)
-from .harness import ctranslate2_process
+from .harness import ctranslate2_process, llama_cpp
 from .harness.cases import sizes
 from .harness.comparison import OURS, Comparison
 from .harness.gpu_peers import optional
@@ -120,7 +120,10 @@ def bench_generate(
         compute_type = "int8" if is_int8 else "float32"  # it has no bfloat16 on a CPU
         peer = ctranslate2(name, stock, tmp_path, stack, compute_type)
         calls[f"CTranslate2 {compute_type}"] = partial(peer, prompt)
-    # Its int8 is coarser than ours, and may fall outside the tolerance.
+    if is_int8 and name != "T5-small" and llama_cpp.is_installed() and not compare.on_gpu:
+        peer = stack.enter_context(llama_cpp.generator(stock, tmp_path, batch, NEW_TOKENS))
+        calls["llama.cpp Q8_0"] = partial(peer, prompt)
+    # CTranslate2's int8 is coarser than ours, and may fall outside the tolerance.
     checked = [each for each in calls if not each.endswith("int8")]
     weights = weights_of_a_step(stock)
     compare(

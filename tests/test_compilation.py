@@ -19,6 +19,7 @@ from .support.compilation import SHARED_MEMORY
 
 ROOT = Path(__file__).parents[1]
 TRITON = triton.__version__.rsplit(".", 1)[0]
+ALL_TILES = os.environ.get("TK_ALL_TILES") == "1"
 TENSOR_MEMORY = 512  # columns, on sm_100
 HELPERS = ("summarize_mask", "merge_splits", "column_sums", "split_heads_kernel")  # no products
 HELPERS += ("scan_rows", "split_rows", "int8_rotate_kernel")
@@ -81,6 +82,8 @@ def fits(kernel, architecture):
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_triton_kernels(architecture):
+    if architecture == 80 and not ALL_TILES:
+        pytest.skip("sm_86 has the same instructions and less room; set TK_ALL_TILES=1")
     kernels = compiled(architecture)
     names = {kernel["kernel"] for kernel in kernels}
     forms = ("forward", "short", "queries", "keys", "one_pass", "bias")
@@ -123,7 +126,7 @@ def test_attention_loops_keep_their_budgets():
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_safe_tiles_fit(architecture):
-    cases = "" if os.environ.get("TK_ALL_TILES") == "1" else TIGHTEST.get(architecture)
+    cases = "" if ALL_TILES else TIGHTEST.get(architecture)
     if cases is None:
         pytest.skip("set TK_ALL_TILES=1")
     kernels = compiled(architecture, "--cases=tiles", f"--only={cases}")

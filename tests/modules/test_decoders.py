@@ -123,6 +123,18 @@ def test_other_ways_to_generate(name, options):
     assert len(runs) > 1
 
 
+def test_a_quantised_cache():
+    transformers = pytest.importorskip("transformers", "5.27", "its other caches need a package")
+    ours, theirs = pair("llama")
+    options = {"cache_implementation": "quantized", "cache_config": {"backend": "fp8"}}
+    options |= batch_for("left") | {"output_logits": True, "return_dict_in_generate": True}
+    with fused_runs() as runs:
+        found, expected = (model.generate(max_new_tokens=4, **options) for model in (ours, theirs))
+    assert type(found.past_key_values) is transformers.QuantizedCache
+    assert_close(found.logits, expected.logits)
+    assert len(runs) == 4
+
+
 @pytest.mark.parametrize("name", SOME)
 def test_training_continues_a_cache(name):
     (ours, theirs), ids, results = pair(name), batch_for()["input_ids"], []

@@ -49,6 +49,7 @@ def mended(monkeypatch):
     _patch_the_language_once_a_launch(monkeypatch)
     monkeypatch.setattr(builder, "cast_impl", rounding_cast)
     monkeypatch.setattr(builder, "create_dot", widening_dot)
+    monkeypatch.setattr("transformer_kernels.backends.triton.dot.MULTIPLIES_BFLOAT16", True)
     monkeypatch.setattr(builder, "create_splat", typed_splat)
     monkeypatch.setattr(builder, "create_assert", real_assert)
     monkeypatch.setattr(builder, "get_bf16", _bfloat16_constant, raising=False)

@@ -16,9 +16,13 @@ from .launch import Kernel, Pointer, ceil_div, kernel, power_of_two
 
 _BFLOAT16_BITS, _HALF_A_STEP = tl.constexpr(-0x10000), tl.constexpr(0x8000)
 _SPLIT_TILE = 2048
+# Triton's interpreter multiplies the bits of bfloat16 as integers, so it gets float32 whole.
+MULTIPLIES_BFLOAT16 = not triton.knobs.runtime.interpret
 
 
 def splits_operands(dtype: torch.dtype) -> bool:
+    if not MULTIPLIES_BFLOAT16:
+        return False
     return dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
 
 

@@ -6,7 +6,6 @@ python -m benchmarks.summaries MODEL_DIR DATA.jsonl SOURCE_FIELD TARGET_FIELD
 import re
 import sys
 
-from examples import t5
 from transformer_kernels.seq2seq.scores import score
 from transformer_kernels.seq2seq.text import read_pairs
 from transformer_kernels.seq2seq.translator import Translator
@@ -20,7 +19,7 @@ def main(folder: str, data: str, source_field: str, target_field: str) -> None:
             re.split(r"(?<=[.!?])\s", line.text, maxsplit=1)[0] for line in documents
         ],
         folder: Translator.load(folder).summarize(documents, truncate=True),
-        "T5-small, greedy": t5.run(documents, "summary", truncate=True, beams=1),
+        "T5-small": Translator.load("google-t5/t5-small").summarize(documents, truncate=True),
     }
     for name, found in summaries.items():
         rouges = [f"{k} {v:.1f}" for k, v in score(found, pairs).items() if k.startswith("ROUGE")]

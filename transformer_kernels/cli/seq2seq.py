@@ -24,7 +24,9 @@ EXTRA_MODULES = (
     "regex",
     "matplotlib",
     "tqdm",
+    "transformers",
 )
+_MODEL_HELP = "a folder that train wrote, or a Hugging Face encoder-decoder's name or folder"
 _TRUNCATE_HELP = "cut input past the model's limit"
 _COPY_TASK_SETTINGS = {
     "epochs": 6.0,
@@ -63,12 +65,13 @@ def _train(args: Namespace) -> None:
 
     options = _given(args, [field.name for field in dataclasses.fields(Settings)])
     files, validation = _pairs(args), _pairs(args, "valid_")
-    if not files and (validation or (args.source_field, args.target_field) != DEFAULT_FIELDS):
+    needs_files = validation or args.start_from or args.prefix
+    if not files and (needs_files or (args.source_field, args.target_field) != DEFAULT_FIELDS):
         raise ArgumentError("give the pairs to train on: --source and --target, or --data")
     pairs = files or text.noisy_copy_pairs(20_000, args.difficulty)
     if not files and not args.resume:
         options = _COPY_TASK_SETTINGS | options
-    options |= _given(args, ("resume", "overwrite", "device"))
+    options |= _given(args, ("start_from", "prefix", "resume", "overwrite", "device"))
     translator = train(pairs, args.output, validation, **options)
     if not files and os.environ.get("RANK", "0") == "0":
         unseen = text.noisy_copy_pairs(200, args.difficulty, seed=1)
@@ -81,7 +84,7 @@ def _train(args: Namespace) -> None:
 def _translator(args: Namespace) -> Any:
     from ..seq2seq.translator import Translator
 
-    return Translator.load(args.model, args.device, int8=args.int8)
+    return Translator.load(args.model, args.device, int8=args.int8, prefix=args.prefix)
 
 
 def _search_options(args: Namespace) -> dict[str, Any]:
@@ -223,6 +226,10 @@ def _add_training_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--difficulty", default="easy", choices=text.COPY_TASKS, help="with no files"
     )
+    help = f"fine-tune {_MODEL_HELP}; docs/pretrained.md lists the defaults that then apply"
+    parser.add_argument("--from", dest="start_from", metavar="MODEL", help=help)
+    help = "goes before each source, and is saved with the model"
+    parser.add_argument("--prefix", metavar="TEXT", help=help)
     parser.add_argument("--device")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="continue the run in DIR")
@@ -238,7 +245,9 @@ def add_commands(commands: Any) -> None:
     def command(name: str, run: Run, help: str) -> argparse.ArgumentParser:
         parser = add_command(commands, name, run, help)
         parser.set_defaults(task=name)
-        parser.add_argument("model", metavar="DIR", help="the folder that train wrote")
+        parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+        help = "goes before each source, as in 'translate English to French:' for T5"
+        parser.add_argument("--prefix", metavar="TEXT", help=help)
         parser.add_argument("--device")
         parser.add_argument("--int8", action="store_true", help="run the linear layers in int8")
         return parser

@@ -11,19 +11,13 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, InputError
 from ..memory import peak_bytes
 from ..nn import record_attention
-from .batches import padded
 from .text import Line
 from .translator import Translator
-from .vocabulary import BOS_ID, EOS_ID, SPECIAL_TOKENS
+from .vocabulary import EOS_ID, with_prefix
 
-_MODULES = {
-    "encoder": "encoder.layers.{}.self_attn",
-    "decoder": "decoder.layers.{}.self_attn",
-    "cross": "decoder.layers.{}.multihead_attn",
-}
 _NEGLIGIBLE_WEIGHT = 0.01
 _MOST_LABELLED_TOKENS = 80
 
@@ -95,28 +89,30 @@ def attention_maps(
     model, vocabulary = translator.model, translator.vocabulary
     if target is None:
         (target,) = translator.translate([Line(source, "the source")])
-    lines = [Line(source, "the source"), Line(target, "the target")]
-    source_ids, target_ids = vocabulary.encode(lines, model.max_length, truncate=False)
+    (line,) = with_prefix(translator.prefix_for("translate"), [Line(source, "the source")])
+    limit = (model.max_length, False)
+    (source_ids,) = vocabulary.encode([line], *limit)
+    (target_ids,) = vocabulary.encode([Line(target, "the target")], *limit, as_targets=True)
     with torch.no_grad(), record_attention(model) as recorded:
         model(
-            padded([source_ids], translator.device),
-            padded([[BOS_ID, *target_ids[:-1]]], translator.device),
+            translator.padded([source_ids]), translator.padded([[model.bos_id, *target_ids[:-1]]])
         )
-    read = [SPECIAL_TOKENS[BOS_ID], *vocabulary.pieces(target)]
-    sources, predicted = (
-        [*vocabulary.pieces(text), SPECIAL_TOKENS[EOS_ID]] for text in (source, target)
-    )
-    labels = {
-        "encoder": (sources, sources),
-        "decoder": (predicted, read),
-        "cross": (predicted, sources),
-    }
-    layers = range(len(model.encoder.layers))
+    in_encoder = set(model.encoder.modules())
+    found = [(model.get_submodule(name), calls[0]) for name, calls in recorded.items() if calls]
+    encoder = [weights for module, weights in found if module in in_encoder]
+    # Each of the decoder's layers attends to its own tokens, and then to the source.
+    decoder = [weights for module, weights in found if module not in in_encoder]
+    if not encoder or not decoder:
+        raise InputError("this model has attention of its own kind, which cannot be recorded")
+    sources, predicted = vocabulary.pieces(line.text), vocabulary.pieces(target, as_target=True)
+    read = [vocabulary.token(model.bos_id), *predicted[:-1]]
     return {
-        kind: AttentionMap(
-            torch.cat([recorded[name.format(i)][0] for i in layers]).float().cpu(), *labels[kind]
+        kind: AttentionMap(torch.cat(layers).float().cpu(), queries, keys)
+        for kind, layers, queries, keys in (
+            ("encoder", encoder, sources, sources),
+            ("decoder", decoder[::2], predicted, read),
+            ("cross", decoder[1::2], predicted, sources),
         )
-        for kind, name in _MODULES.items()
     }
 
 

@@ -11,8 +11,8 @@ from .vocabulary import PAD_ID
 Ids = Sequence[int]
 
 
-def padded(sequences: Sequence[Ids], device: torch.device) -> Tensor:
-    batch = np.full((len(sequences), max(map(len, sequences))), PAD_ID)
+def padded(sequences: Sequence[Ids], device: torch.device, pad_id: int = PAD_ID) -> Tensor:
+    batch = np.full((len(sequences), max(map(len, sequences))), pad_id)
     for row, ids in zip(batch, sequences, strict=True):
         row[: len(ids)] = ids
     return torch.from_numpy(batch).to(device)

@@ -194,24 +194,12 @@ class Seq2SeqTransformer(nn.Module):
         that many rows in turn: samples, or its best beams in order. If there are not enough
         different outputs, the last rows are all padding.
         """
-        if isinstance(max_new_tokens, int):
-            max_new_tokens = max(0, min(max_new_tokens, self.max_length + 1))  # to fit in int64
-        limits = torch.as_tensor(max_new_tokens, device=src_ids.device).expand(src_ids.shape[:1])
+        limits = search.checked_limits(max_new_tokens, src_ids, self.max_length)
         longest = int(limits.max()) if limits.numel() else 0
-        if limits.numel() and not 1 <= int(limits.min()) <= longest <= self.max_length:
-            raise ArgumentError(f"max_new_tokens must be from 1 to max_length, {self.max_length}")
-        if not 1 <= num_beams <= (1 if do_sample else search.MOST_BEAMS):
-            raise ArgumentError(
-                f"num_beams must be from 1 to {search.MOST_BEAMS}, and 1 with do_sample"
-            )
-        if not 1 <= num_return_sequences <= (search.MOST_BEAMS if do_sample else num_beams):
-            raise ArgumentError(
-                f"num_return_sequences must be from 1 to num_beams, or to {search.MOST_BEAMS} "
-                "with do_sample"
-            )
-        if no_repeat_ngram_size < 0:
-            raise ArgumentError("no_repeat_ngram_size must be at least 0, which blocks nothing")
-        search.check_length_penalty(length_penalty)
+        search.check_options(
+            *(num_beams, do_sample, num_return_sequences, no_repeat_ngram_size),
+            *(length_penalty, temperature, top_k, top_p),
+        )
         if prefix_ids is None:
             prefix_ids = src_ids.new_empty(limits.size(0), 0)
         elif limits.numel():

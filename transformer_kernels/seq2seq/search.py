@@ -22,6 +22,41 @@ def check_length_penalty(value: float) -> None:
         raise ArgumentError(f"length_penalty must be from -{most} to {most}")
 
 
+def check_options(
+    num_beams: int,
+    do_sample: bool = False,
+    num_return_sequences: int = 1,
+    no_repeat_ngram_size: int = 0,
+    length_penalty: float = 1.0,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+) -> None:
+    if not 1 <= num_beams <= (1 if do_sample else MOST_BEAMS):
+        raise ArgumentError(f"num_beams must be from 1 to {MOST_BEAMS}, and 1 with do_sample")
+    if not 1 <= num_return_sequences <= (MOST_BEAMS if do_sample else num_beams):
+        raise ArgumentError(
+            f"num_return_sequences must be from 1 to num_beams, or to {MOST_BEAMS} with do_sample"
+        )
+    if no_repeat_ngram_size < 0:
+        raise ArgumentError("no_repeat_ngram_size must be at least 0, which blocks nothing")
+    check_length_penalty(length_penalty)
+    if do_sample and not (0 < temperature < math.inf and top_k >= 0 and 0 < top_p <= 1):
+        raise ArgumentError(
+            "sampling needs a finite temperature > 0, top_k >= 0 and 0 < top_p <= 1"
+        )
+
+
+def checked_limits(max_new_tokens: int | Tensor, src_ids: Tensor, max_length: int) -> Tensor:
+    """The most new tokens for each source."""
+    if isinstance(max_new_tokens, int):
+        max_new_tokens = max(0, min(max_new_tokens, max_length + 1))  # to fit in int64
+    limits = torch.as_tensor(max_new_tokens, device=src_ids.device).expand(src_ids.shape[:1])
+    if limits.numel() and not 1 <= int(limits.min()) <= int(limits.max()) <= max_length:
+        raise ArgumentError(f"max_new_tokens must be from 1 to max_length, {max_length}")
+    return limits
+
+
 class Decoding(Protocol):
     def step(self, tokens: Tensor) -> Tensor:
         """Append one token to each hypothesis, and return the next one's logits."""
@@ -62,10 +97,6 @@ def most_likely(logits: Tensor) -> Tensor:
 
 
 def sampler(temperature: float, top_k: int, top_p: float) -> Callable[[Tensor], Tensor]:
-    if not (0 < temperature < math.inf and top_k >= 0 and 0 < top_p <= 1):
-        raise ArgumentError(
-            "sampling needs a finite temperature > 0, top_k >= 0 and 0 < top_p <= 1"
-        )
     scale = 1 / min(max(temperature, 1e-20), 1e20)  # beyond these, float32 gives NaN
 
     def sample(logits: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import Any
 
 from ..errors import ArgumentError
 
+ARCHITECTURE = ("d_model", "nhead", "num_layers", "dim_feedforward", "activation")
+
 
 def _option(
     default: Any, help: str, least: float = 0, most: float = float("inf"), **more: Any

@@ -26,12 +26,12 @@ from ..backends.products import is_emulated
 from ..errors import ArgumentError, InputError
 from . import checkpoint
 from .batches import Ids, WordNoise, epoch_order, padded, split_by_tokens
+from .checkpoint import Bundle, Model
 from .interrupts import deferred_signals
 from .lengths import TargetLengths
-from .model import Seq2SeqTransformer
 from .settings import Settings
 from .text import Pair
-from .vocabulary import BOS_ID, Vocabulary
+from .vocabulary import with_prefix
 
 logger = logging.getLogger("transformer_kernels")
 
@@ -51,15 +51,15 @@ class Progress:
 class _SummedLoss(nn.Module):
     """DDP only sees calls of `forward`."""
 
-    def __init__(self, model: Seq2SeqTransformer) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, batch: Sequence[Example], label_smoothing: float) -> Tensor:
-        device = self.model.position_table.device
-        sources = padded([source for source, _ in batch], device)
-        targets = padded([[BOS_ID, *target] for _, target in batch], device)
-        return self.model.loss(sources, targets, label_smoothing, reduction="sum")
+        model, device = self.model, next(self.parameters()).device
+        sources = padded([source for source, _ in batch], device, model.pad_id)
+        targets = padded([[model.bos_id, *target] for _, target in batch], device, model.pad_id)
+        return model.loss(sources, targets, label_smoothing, reduction="sum")
 
 
 def _lengths(examples: Sequence[Example]) -> list[int]:
@@ -69,14 +69,14 @@ def _lengths(examples: Sequence[Example]) -> list[int]:
 class Trainer:
     def __init__(
         self,
-        model: Seq2SeqTransformer,
-        vocabulary: Vocabulary,
+        bundle: Bundle,
         pairs: Sequence[Pair],
         validation: Sequence[Pair],
         settings: Settings,
     ) -> None:
+        model, vocabulary, _, self.prefix = bundle
         self.model, self.vocabulary, self.settings = model, vocabulary, settings
-        self.device = model.position_table.device
+        self.device = next(model.parameters()).device
         self.examples, self.validation = self._encode(pairs), self._encode(validation)
         self.digest = hashlib.sha256(json.dumps(self.examples).encode()).hexdigest()
         self.target_lengths = TargetLengths.of([*self.examples, *self.validation])
@@ -85,7 +85,10 @@ class Trainer:
         )
         self.loss: nn.Module = _SummedLoss(model)
         if self.processes > 1:
-            self.loss = nn.parallel.DistributedDataParallel(self.loss)
+            drops_layers = any(getattr(module, "layerdrop", 0) for module in model.modules())
+            self.loss = nn.parallel.DistributedDataParallel(
+                self.loss, find_unused_parameters=drops_layers
+            )
         self.noise = WordNoise(
             vocabulary.word_starts(), settings.word_dropout, settings.word_replacement
         )
@@ -104,8 +107,9 @@ class Trainer:
 
     def _encode(self, pairs: Sequence[Pair]) -> list[Example]:
         limit = (self.model.max_length, self.settings.truncate)
-        sources = self.vocabulary.encode([pair.source for pair in pairs], *limit)
-        targets = self.vocabulary.encode([pair.target for pair in pairs], *limit)
+        lines = with_prefix(self.prefix, [pair.source for pair in pairs])
+        sources = self.vocabulary.encode(lines, *limit)
+        targets = self.vocabulary.encode([pair.target for pair in pairs], *limit, as_targets=True)
         return list(zip(sources, targets, strict=True))
 
     def steps_of(self, epoch: int) -> list[list[int]]:
@@ -238,7 +242,7 @@ class Trainer:
             logger.warning("%s: its budget is spent; give more epochs or minutes to go on", folder)
 
     @torch.no_grad()
-    def validation_loss(self, model: Seq2SeqTransformer) -> float:
+    def validation_loss(self, model: Model) -> float:
         """Without smoothing, for each target token. Zero if there is nothing to validate on."""
         order, loss = range(len(self.validation)), _SummedLoss(model).eval()
         batches = split_by_tokens(order, _lengths(self.validation), 2 * self.settings.batch_tokens)
@@ -281,7 +285,8 @@ class Trainer:
             "processes": self.processes,
             "interrupted": interrupted,
         }
-        checkpoint.save(folder, published, self.vocabulary, self.target_lengths, (notes, tensors))
+        bundle = Bundle(published, self.vocabulary, self.target_lengths, self.prefix)
+        checkpoint.save(folder, bundle, (notes, tensors))
         self.saved_step = self.progress.step
         if self.validation and not bar.disable:
             found = ", ".join(f"{loss:.3f} ({name})" for name, loss in losses.items())

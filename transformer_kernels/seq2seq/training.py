@@ -12,9 +12,11 @@ import torch
 import torch.distributed as dist
 
 from ..errors import ArgumentError, InputError
-from . import checkpoint
+from . import checkpoint, fine_tuning, loading
+from .checkpoint import Bundle
+from .lengths import TargetLengths
 from .model import Seq2SeqTransformer
-from .settings import Settings
+from .settings import ARCHITECTURE, Settings
 from .text import Pair
 from .trainer import Trainer
 from .translator import Translator, choose_device
@@ -65,25 +67,15 @@ def _hold_out(pairs: Sequence[Pair], seed: int) -> tuple[list[Pair], list[Pair]]
     return [p for i, p in enumerate(pairs) if i not in held], [pairs[i] for i in sorted(held)]
 
 
-def _new_model(pairs: Sequence[Pair], settings: Settings) -> tuple[Seq2SeqTransformer, Vocabulary]:
+def _new_model(pairs: Sequence[Pair], settings: Settings) -> Bundle:
     limit = (settings.max_length, settings.truncate)
     texts = [bounded_text(line, *limit) for pair in pairs for line in (pair.source, pair.target)]
     vocabulary = Vocabulary.learn(texts, settings.vocabulary_size)
-    names = (
-        "d_model",
-        "nhead",
-        "num_layers",
-        "dim_feedforward",
-        "dropout",
-        "activation",
-        "max_length",
-    )
-    options = {name: getattr(settings, name) for name in names}
+    options = {name: getattr(settings, name) for name in (*ARCHITECTURE, "dropout", "max_length")}
     torch.manual_seed(settings.seed)
     size = len(vocabulary)
-    return Seq2SeqTransformer(
-        size, size, tie_embeddings=True, shared_vocabulary=True, **options
-    ), vocabulary
+    model = Seq2SeqTransformer(size, size, tie_embeddings=True, shared_vocabulary=True, **options)
+    return Bundle(model, vocabulary, TargetLengths(), None)
 
 
 def train(
@@ -91,6 +83,8 @@ def train(
     output: Path | str,
     validation: Sequence[Pair] | None = None,
     *,
+    start_from: Path | str | None = None,
+    prefix: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
     device: str | None = None,
@@ -98,6 +92,9 @@ def train(
     **options: Any,
 ) -> Translator:
     """Train a model into the folder `output`. `options` are the fields of `Settings`.
+
+    `start_from` is a model to fine-tune: a folder that `train` wrote, or a Hugging Face
+    encoder-decoder's folder or name. `prefix` goes before each source, and is saved with the model.
 
     With no `validation`, a few of `pairs` are held out. A resumed run keeps the settings that it
     began with, except those given again; a longer budget continues a finished run. Ctrl-C or
@@ -108,13 +105,18 @@ def train(
         raise ArgumentError("pairs is empty")
     with _process_group(choose_device(device)) as place, _claimed(folder, resume or overwrite):
         saved = checkpoint.Checkpoint(folder) if resume else None
-        settings = Settings(**_resumed_options(saved, options) if saved else options)
+        settings, bundle = Settings(**options), None
+        if saved:
+            settings, bundle = Settings(**_resumed_options(saved, options, prefix)), saved.bundle()
+        elif start_from is not None:
+            bundle = loading.load(start_from)
+            settings = fine_tuning.prepare(bundle, options)
         if validation is None:
             pairs, validation = _hold_out(pairs, settings.seed)
-        model, vocabulary = (
-            (saved.model(), saved.vocabulary()) if saved else _new_model(pairs, settings)
-        )
-        trainer = Trainer(model.to(place), vocabulary, pairs, validation, settings)
+        bundle = bundle or _new_model(pairs, settings)
+        bundle = bundle._replace(model=bundle.model.to(place), prefix=prefix or bundle.prefix)
+        checkpoint.check_names_are_free(folder, bundle)
+        trainer = Trainer(bundle, pairs, validation, settings)
         if saved:
             trainer.restore(saved)
         trainer.run(folder, started, quiet)
@@ -123,11 +125,17 @@ def train(
         return Translator.load(folder, str(place))
 
 
-def _resumed_options(saved: checkpoint.Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+def _resumed_options(
+    saved: checkpoint.Checkpoint, given: dict[str, Any], prefix: str | None
+) -> dict[str, Any]:
     if not saved.training:
         raise InputError(f"{saved.folder}: holds no training state to resume")
     before = saved.training["settings"]
-    fixed = (set(saved.options) - {"dropout"}) | {
+    if prefix not in (None, saved.prefix):
+        raise ArgumentError(f"prefix was {saved.prefix!r}, and cannot change when resuming")
+    fixed = {
+        *ARCHITECTURE,
+        "max_length",
         "vocabulary_size",
         "batch_tokens",
         "seed",

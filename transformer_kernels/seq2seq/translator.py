@@ -1,21 +1,24 @@
 """A trained model with its vocabulary: text in, text out."""
 
+import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..errors import ArgumentError, InputError
 from ..integrations.quantize import quantize
-from .batches import padded, split_by_tokens
-from .checkpoint import Checkpoint
+from . import loading
+from .batches import Ids, padded, split_by_tokens
+from .checkpoint import AnyVocabulary, Model
 from .lengths import MARGIN, TargetLengths
-from .model import Seq2SeqTransformer
+from .pretrained import PretrainedModel
 from .search import MOST_BEAMS, check_length_penalty
 from .text import Line, as_lines
-from .vocabulary import BOS_ID, EOS_ID, PAD_ID, Vocabulary
+from .vocabulary import with_prefix
 
 logger = logging.getLogger("transformer_kernels")
 
@@ -57,28 +60,69 @@ def _lines(texts: Iterable[str | Line], name: str, label: str = "line") -> list[
     return lines
 
 
+@functools.cache
+def _advise_a_prefix(known: tuple[str, ...]) -> None:
+    logger.warning("this model reads its task from --prefix: %s", " or ".join(map(repr, known)))
+
+
 class Translator:
     def __init__(
         self,
-        model: Seq2SeqTransformer,
-        vocabulary: Vocabulary,
+        model: Model,
+        vocabulary: AnyVocabulary,
         target_lengths: TargetLengths | None = None,
+        prefix: str | None = None,
     ) -> None:
         self.model, self.vocabulary = model.eval(), vocabulary
         self.target_lengths = target_lengths or TargetLengths()
+        self.prefix = prefix
 
     @classmethod
     def load(
-        cls, folder: Path | str, device: str | None = None, *, int8: bool = False
+        cls,
+        folder: Path | str,
+        device: str | None = None,
+        *,
+        int8: bool = False,
+        prefix: str | None = None,
     ) -> "Translator":
-        """`int8` rounds the weights of the linear layers with `quantize`."""
-        saved = Checkpoint(folder)
-        model = saved.model().to(choose_device(device))
-        return cls(quantize(model) if int8 else model, saved.vocabulary(), saved.target_lengths)
+        """`folder` is one that `train` wrote, or a Hugging Face encoder-decoder's folder or name.
+
+        `int8` rounds the weights of the linear layers with `quantize`. `prefix` goes before each
+        source, in place of the one that the model was trained with.
+        """
+        place, found = choose_device(device), loading.load(folder)
+        model = quantize(found.model.to(place)) if int8 else found.model.to(place)
+        prefix = found.prefix if prefix is None else prefix
+        return cls(model, found.vocabulary, found.target_lengths, prefix)
 
     @property
     def device(self) -> torch.device:
-        return self.model.position_table.device
+        return next(self.model.parameters()).device
+
+    def padded(self, sequences: Sequence[Ids]) -> Tensor:
+        return padded(sequences, self.device, self.model.pad_id)
+
+    def prefix_for(self, task: str) -> str | None:
+        """A pretrained model that was given none may list those that it knows."""
+        if self.prefix is not None or not isinstance(self.model, PretrainedModel):
+            return self.prefix
+        listed = self.model.task_prefixes()
+        if task == "summarize" and "summarization" in listed:
+            return listed["summarization"]
+        if listed:
+            _advise_a_prefix(tuple(listed.values()))
+        return None
+
+    def _room(self, task: str, source_tokens: int) -> int:
+        room = max(_ROOM[task](source_tokens), self.target_lengths.limit(source_tokens))
+        if task == "summarize" and isinstance(self.model, PretrainedModel):
+            room = max(room, self.model.summary_room())
+        return min(room, self.model.max_length)
+
+    def _usual_beams(self) -> int:
+        stated = self.model.usual_beams() if isinstance(self.model, PretrainedModel) else 1
+        return stated if stated > 1 else _BEAMS
 
     def translate(self, texts: Iterable[str | Line], **options: Any) -> list[str]:
         """One line out for each in; a blank one stays blank.
@@ -115,7 +159,8 @@ class Translator:
         sources = [line for line, outputs in zip(lines, found, strict=True) for _ in outputs]
         targets = [text for outputs in found for text in outputs]
         # The sources have passed, and an output that was cut may be at the model's limit.
-        scored = iter(self.score(sources, targets, options.get("length_penalty", 1.0), True))
+        penalty = options.get("length_penalty", 1.0)
+        scored = iter(self.score(sources, targets, penalty, truncate=True, task=task))
         return [
             sorted((next(scored) for _ in outputs), key=lambda each: -each.score)
             for outputs in found
@@ -127,18 +172,21 @@ class Translator:
         targets: Iterable[str | Line],
         length_penalty: float = 1.0,
         truncate: bool = False,
+        task: str = "translate",
     ) -> list[Hypothesis]:
         """How likely the model finds each target, given its source. Blank ones are scored too."""
         check_length_penalty(length_penalty)
         sides = _lines(sources, "sources", "source"), _lines(targets, "targets", "target")
         if len(sides[0]) != len(sides[1]):
             raise InputError("there are {} sources, but {} targets".format(*map(len, sides)))
-        given, wanted = (self.vocabulary.encode(s, self.model.max_length, truncate) for s in sides)
+        limit = (self.model.max_length, truncate)
+        given = self.vocabulary.encode(with_prefix(self.prefix_for(task), sides[0]), *limit)
+        wanted = self.vocabulary.encode(sides[1], *limit, as_targets=True)
         costs = [max(map(len, pair)) for pair in zip(given, wanted, strict=True)]
         totals: list[float] = []
         for batch in split_by_tokens(range(len(costs)), costs, _BATCH_TOKENS):
-            source = padded([given[i] for i in batch], self.device)
-            target = padded([[BOS_ID, *wanted[i]] for i in batch], self.device)
+            source = self.padded([given[i] for i in batch])
+            target = self.padded([[self.model.bos_id, *wanted[i]] for i in batch])
             with torch.inference_mode():
                 totals += self.model.log_probabilities(source, target).sum(1).tolist()
         return [
@@ -156,8 +204,9 @@ class Translator:
         lines = _lines(given, "prefixes", "prefix")
         if not is_shared and len(lines) != count:
             raise InputError(f"there are {count} texts, but {len(lines)} prefixes")
-        encoded = self.vocabulary.encode(lines, self.model.max_length, truncate)
-        return [ids[:-1] for ids in encoded] * (count if is_shared else 1)
+        encoded = self.vocabulary.encode(lines, self.model.max_length, truncate, as_targets=True)
+        starts = [[] if x.is_blank else ids[:-1] for x, ids in zip(lines, encoded, strict=True)]
+        return starts * (count if is_shared else 1)
 
     def _generate(
         self,
@@ -171,19 +220,16 @@ class Translator:
     ) -> list[list[str]]:
         """Up to `count` outputs for each text, in the search's order."""
         lines, most = _lines(texts, "texts"), self.model.max_length
-        sources = self.vocabulary.encode(lines, most, truncate)
+        sources = self.vocabulary.encode(with_prefix(self.prefix_for(task), lines), most, truncate)
         starts = self._encode_prefixes("" if prefixes is None else prefixes, len(lines), truncate)
         lengths = [len(ids) for ids in sources]
         given = options.pop("max_new_tokens", None)
-        limits = [
-            min(max(_ROOM[task](n), self.target_lengths.limit(n)), most) if given is None else given
-            for n in lengths
-        ]
+        limits = [self._room(task, n) if given is None else given for n in lengths]
         samples = options.get("do_sample", False)
-        beams = options.setdefault("num_beams", 1 if samples else max(_BEAMS, count))
+        beams = options.setdefault("num_beams", 1 if samples else max(self._usual_beams(), count))
         # Two beams may spell one text, so those past `count` stand by.
         rows = count if samples or count == 1 else beams
-        order = sorted((i for i, n in enumerate(lengths) if n > 1), key=lengths.__getitem__)
+        order = sorted((i for i, x in enumerate(lines) if not x.is_blank), key=lengths.__getitem__)
         costs = [
             max(16, n, (len(start) + limit - MARGIN) // 2)
             for n, start, limit in zip(lengths, starts, limits, strict=True)
@@ -192,9 +238,9 @@ class Translator:
         most_tokens = _BATCH_TOKENS * _BEAMS // max(beams, rows, _BEAMS)
         for batch in split_by_tokens(order, costs, most_tokens):
             generated = self.model.generate(
-                padded([sources[i] for i in batch], self.device),
+                self.padded([sources[i] for i in batch]),
                 torch.tensor([limits[i] for i in batch]) if given is None else given,
-                prefix_ids=padded([starts[i] for i in batch], self.device),
+                prefix_ids=self.padded([starts[i] for i in batch]),
                 num_return_sequences=rows,
                 **options,
             )
@@ -217,8 +263,8 @@ class Translator:
         is_cut = False
         for ids in outputs:
             text = self.vocabulary.decode(ids)
-            is_unfilled = bool(texts) and ids[0] == PAD_ID
+            is_unfilled = bool(texts) and ids[0] == self.model.pad_id
             if len(texts) < count and not is_unfilled and (repeats or text not in texts):
                 texts.append(text)
-                is_cut |= EOS_ID not in ids
+                is_cut |= self.model.eos_id not in ids
         return texts, is_cut

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from .. import nn as fused
 from .. import ops
+from ..backends.torch_internals import is_exporting, mode_obstacle
 from ..errors import ArgumentError
 from ..nn import Packing, blocks
 from . import search
@@ -106,13 +107,17 @@ class Seq2SeqTransformer(nn.Module):
         rows = torch.add(places, embedding(ids), alpha=self.d_model**0.5)
         return blocks.dropout(self.embedding_dropout, rows)
 
+    def _check_ids(self, name: str, ids: Tensor) -> None:
+        if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
+            raise ArgumentError(f"{name} must be integers of shape (batch, length)")
+        # An export would refuse a dynamic length without this bound. Its table lookup checks it.
+        if not is_exporting() and ids.size(1) > self.max_length:
+            raise ArgumentError(f"{name} is {ids.size(1)} long; max_length is {self.max_length}")
+
     def _embed_batch(
         self, name: str, embedding: nn.Embedding, ids: Tensor
     ) -> tuple[Tensor, Packing]:
-        if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
-            raise ArgumentError(f"{name} must be integers of shape (batch, length)")
-        if ids.size(1) > self.max_length:
-            raise ArgumentError(f"{name} is {ids.size(1)} long; max_length is {self.max_length}")
+        self._check_ids(name, ids)
         packing = Packing.of(ids == self.pad_id)
         return self.embed(embedding, packing.pack(ids), packing.positions), packing
 
@@ -132,8 +137,29 @@ class Seq2SeqTransformer(nn.Module):
 
     def forward(self, src_ids: Tensor, tgt_ids: Tensor) -> Tensor:
         """The logits of the token after each of `tgt_ids`; zeros at padded positions."""
+        if mode_obstacle():
+            return self._forward_padded(src_ids, tgt_ids)
         tokens, packing = self.decode(tgt_ids, *self.encode(src_ids))
         return packing.unpack(self.output(tokens))
+
+    def _forward_padded(self, src_ids: Tensor, tgt_ids: Tensor) -> Tensor:
+        """For export and `torch.func`, where no shape may depend on the number of real tokens."""
+
+        def embedded(name: str, embedding: nn.Embedding, ids: Tensor) -> tuple[Tensor, Tensor]:
+            self._check_ids(name, ids)
+            positions = torch.arange(ids.size(1), device=ids.device)
+            return self.embed(embedding, ids, positions), ids == self.pad_id
+
+        source, source_padding = embedded("src_ids", self.source_embedding, src_ids)
+        target, target_padding = embedded("tgt_ids", self.target_embedding, tgt_ids)
+        out = self.decoder(
+            target,
+            self.encoder(source, src_key_padding_mask=source_padding),
+            tgt_key_padding_mask=target_padding,
+            memory_key_padding_mask=source_padding,
+            tgt_is_causal=True,
+        )
+        return self.output(out).masked_fill(target_padding[..., None], 0.0)
 
     def _predict(self, src_ids: Tensor, tgt_ids: Tensor) -> tuple[Tensor, Tensor, Packing]:
         """The decoder's packed output, the token that should follow each row, and their packing."""

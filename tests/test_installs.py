@@ -103,6 +103,12 @@ def trains_and_translates(environment):
     assert (environment.folder / "attention.png").read_bytes().startswith(b"\x89PNG")
 
 
+def exports(environment):
+    model = shlex.quote(str(ROOT / "tests" / "seq2seq" / "format-1"))
+    environment.run(f"transformer-kernels export {model} --output exported")
+    environment.run("python -c \"import onnx; onnx.checker.check_model('exported/decoder.onnx')\"")
+
+
 def benchmarks(environment):
     for name in ("benchmarks", "examples"):
         shutil.copytree(ROOT / name, environment.folder / name)
@@ -118,6 +124,7 @@ JOBS = {
     None: accelerates,
     "triton": runs_triton,
     "seq2seq": trains_and_translates,
+    "export": exports,
     "bench": benchmarks,
 }
 

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from ..errors import ArgumentError, InputError
-from . import kernels, seq2seq
+from . import export, kernels, seq2seq
 
 
 def _parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser("transformer-kernels")
     commands = root.add_subparsers(required=True, metavar="command")
-    for group in (kernels, seq2seq):
+    for group in (kernels, seq2seq, export):
         group.add_commands(commands)
     return root
 
@@ -50,9 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except ModuleNotFoundError as error:
-        if (error.name or "").split(".")[0] not in seq2seq.EXTRA_MODULES:
+        extra, modules = getattr(args, "extra", ("seq2seq", seq2seq.EXTRA_MODULES))
+        if (error.name or "").split(".")[0] not in modules:
             raise
-        message = f"this command needs {error.name}: install the package with its extra [seq2seq]"
+        message = f"this command needs {error.name}: install the package with its extra [{extra}]"
     except (MemoryError, RuntimeError) as error:
         # Torch's CPU allocator raises a plain RuntimeError.
         signs = ("out of memory", "DefaultCPUAllocator")

@@ -101,6 +101,8 @@ def trains_and_translates(environment):
     )
     environment.run("transformer-kernels attention model --text 'a dog' --target chien --layer 1")
     assert (environment.folder / "attention.png").read_bytes().startswith(b"\x89PNG")
+    environment.run("transformer-kernels attention model --text 'a dog' --output page.html")
+    assert "<canvas" in (environment.folder / "page.html").read_text()
 
 
 def exports(environment):

@@ -166,11 +166,18 @@ def _evaluate(args: Namespace) -> None:
 
 def _attention(args: Namespace) -> None:
     from ..seq2seq.analysis import attention_maps
+    from ..seq2seq.attention_page import write_page
 
-    if args.output.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
-        raise ArgumentError(f"--output must end in .png, .svg, .pdf or .jpg, not {args.output}")
+    suffix = args.output.suffix.lower()
+    if suffix not in (".png", ".svg", ".pdf", ".jpg", ".html"):
+        raise ArgumentError(
+            f"--output must end in .png, .svg, .pdf, .jpg or .html, not {args.output}"
+        )
     maps = attention_maps(_translator(args), args.text, args.target)
-    maps[args.kind].plot(args.output, args.layer, args.head)
+    if suffix == ".html":
+        write_page(maps, args.output, args.kind, args.layer, args.head)
+    else:
+        maps[args.kind].plot(args.output, args.layer, args.head)
     print(f"{'kind':8} layer  entropy  sparsity  disagreement")
     for kind, found in maps.items():
         for layer, row in enumerate(zip(*found.statistics().values(), strict=True), 1):
@@ -277,7 +284,8 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--kind", default="cross", choices=("encoder", "decoder", "cross"))
     parser.add_argument("--layer", type=int, help="from 1; default: all")
     parser.add_argument("--head", type=int, help="from 1; default: all")
-    parser.add_argument("--output", type=Path, default=Path("attention.png"), metavar="FILE")
+    help = "an image, or a .html page on which to explore every map (default: attention.png)"
+    parser.add_argument("--output", type=Path, default="attention.png", metavar="FILE", help=help)
     parser = command("profile", _profile, "measure latency, speed and memory by input length")
     parser.add_argument("--lengths", type=int, nargs="+")
     parser.add_argument("--batch-size", type=int, default=1)

@@ -51,7 +51,8 @@ class OnnxTranslator:
         results = [""] * len(texts)
         wanted = [index for index, text in enumerate(texts) if clean(text)]
         if wanted:
-            sources = self.tokenizer.encode_batch([texts[index] for index in wanted])
+            prefix = self.config["prefix"]
+            sources = self.tokenizer.encode_batch([f"{prefix} {texts[index]}" for index in wanted])
             outputs = self.generate(np.array([source.ids for source in sources], np.int32))
             for index, ids in zip(wanted, outputs, strict=True):
                 if ids[-1] != end:

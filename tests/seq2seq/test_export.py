@@ -82,7 +82,8 @@ def exports(tmp_path_factory):
         sizes = (len(vocabulary), len(vocabulary), 24, 3, 2, 40)
         model = randomized(Seq2SeqTransformer(*sizes, max_length=60, **options))
         folders.append(root / f"model-{index}")
-        checkpoint.save(folders[-1], model, vocabulary, TargetLengths(index / 2, 20))
+        lengths, prefix = TargetLengths(index / 2, 20), "copy:" if index % 3 else None
+        checkpoint.save(folders[-1], checkpoint.Bundle(model, vocabulary, lengths, prefix))
     return [(f, export_onnx(f, root / f"{f.name}-onnx")[0].parent) for f in folders]
 
 
@@ -148,6 +149,7 @@ def test_the_command_and_the_example(tmp_path, capsys):
 def test_refusals_change_nothing(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(MODEL, "model")
+    shutil.copytree(MODEL.with_name("format-2"), "tuned")
     export_onnx("model", "old")
     for name in ("t5/config.json", "t5/tokenizer.json", "t5/model.safetensors", "file"):
         Path(name).parent.mkdir(exist_ok=True)
@@ -161,6 +163,7 @@ def test_refusals_change_nothing(tmp_path, capsys, monkeypatch):
         "model --output file --overwrite": "is a file",
         "model --output file/inside": "Not a directory",
         "model --output odd --overwrite": "is a folder",
+        "tuned --output new": "a fine-tuned Hugging Face model",
         "t5 --output new": "Hugging Face",
         "google-t5/t5-small --output new": "Hugging Face",
     }.items():

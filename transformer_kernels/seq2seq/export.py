@@ -13,7 +13,7 @@ from tokenizers import Regex, Tokenizer, normalizers, processors
 from ..errors import InputError
 from . import checkpoint, onnx_graphs
 from .interrupts import deferred_signals
-from .lengths import MARGIN, TargetLengths
+from .lengths import MARGIN
 from .model import Seq2SeqTransformer
 from .vocabulary import EOS_ID, PAD_ID, SPECIAL_TOKENS, Vocabulary
 
@@ -22,8 +22,8 @@ INDEX = "export.json"
 FILES = ("encoder.onnx", "decoder.onnx", "tokenizer.json", INDEX)
 _MODEL_FILES = (checkpoint.INDEX, "*.safetensors", "pytorch_model*.bin")
 _ONLY_OURS = (
-    "export takes a Seq2SeqTransformer that train wrote; "
-    "for a Hugging Face model, use Optimum's `optimum-cli export onnx`"
+    "export takes only this package's own models, as train writes them. "
+    "For a Hugging Face model, use Optimum's `optimum-cli export onnx`"
 )
 
 
@@ -36,17 +36,17 @@ def export_onnx(model: Path | str, output: Path | str, *, overwrite: bool = Fals
     if not checkpoint.exists(source):
         raise InputError(f"{source}: has no {checkpoint.INDEX}; {_ONLY_OURS}")
     saved = checkpoint.Checkpoint(source)
+    if saved.is_pretrained:
+        raise InputError(f"{source}: holds a fine-tuned Hugging Face model; {_ONLY_OURS}")
     _check_output(folder, overwrite)
     network = saved.model()
-    if not isinstance(network, Seq2SeqTransformer):
-        raise InputError(f"{source}: holds another kind of model; {_ONLY_OURS}")
     # What `str.split` splits at. Each language's `\s` is a little different.
     spaces = "".join(filter(str.isspace, map(chr, range(sys.maxunicode + 1))))
     contents = (
         onnx_graphs.encoder(network).SerializeToString(),
         onnx_graphs.decoder_step(network).SerializeToString(),
         _standalone_tokenizer(saved.vocabulary(), spaces).to_str().encode(),
-        _index(network, saved.target_lengths, spaces).encode(),
+        _index(network, saved, spaces).encode(),
     )
     with deferred_signals():
         _write_together(folder, dict(zip(FILES, contents, strict=True)))
@@ -80,8 +80,8 @@ def _standalone_tokenizer(vocabulary: Vocabulary, spaces: str) -> Tokenizer:
     return tokenizer
 
 
-def _index(model: Seq2SeqTransformer, lengths: TargetLengths, spaces: str) -> str:
-    heads, most = model.options["nhead"], model.max_length
+def _index(model: Seq2SeqTransformer, saved: checkpoint.Checkpoint, spaces: str) -> str:
+    heads, most, lengths = model.options["nhead"], model.max_length, saved.target_lengths
     fields = {
         "format_version": FORMAT_VERSION,
         "pad_id": model.pad_id,
@@ -90,6 +90,7 @@ def _index(model: Seq2SeqTransformer, lengths: TargetLengths, spaces: str) -> st
         "layers": len(model.decoder.layers),
         "heads": heads,
         "head_size": model.d_model // heads,
+        "prefix": saved.prefix,
         "cleaning": {"unicode_form": "NFC", "spaces": spaces},
         "max_length": most,
         "max_new_tokens": [

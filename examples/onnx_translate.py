@@ -5,7 +5,9 @@ python examples/onnx_translate.py en-fr-onnx "A dog runs on the beach." "Two men
 """
 
 import json
+import re
 import sys
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -45,19 +47,24 @@ class OnnxTranslator:
                 rows, state = rows[goes_on], {name: x[goes_on] for name, x in state.items()}
         return outputs
 
+    def clean(self, text: str) -> str:
+        rule = self.config["cleaning"]
+        text = unicodedata.normalize(rule["unicode_form"], text)
+        return re.sub(f"[{rule['spaces']}]+", " ", text).strip(" ")
+
     def translate(self, texts: list[str]) -> list[str]:
         """A blank text stays blank."""
-        clean, end = self.tokenizer.normalizer.normalize_str, self.config["eos_id"]
+        prefix, end = self.config["prefix"], self.config["eos_id"]
         results = [""] * len(texts)
-        wanted = [index for index, text in enumerate(texts) if clean(text)]
+        wanted = [index for index, text in enumerate(texts) if self.clean(text)]
         if wanted:
-            prefix = self.config["prefix"]
-            sources = self.tokenizer.encode_batch([f"{prefix} {texts[index]}" for index in wanted])
+            cleaned = [self.clean(f"{prefix} {texts[index]}") for index in wanted]
+            sources = self.tokenizer.encode_batch(cleaned)
             outputs = self.generate(np.array([source.ids for source in sources], np.int32))
             for index, ids in zip(wanted, outputs, strict=True):
                 if ids[-1] != end:
                     print(f"text {index + 1}: cut at {len(ids)} tokens", file=sys.stderr)
-                results[index] = clean(self.tokenizer.decode([id for id in ids if id != end]))
+                results[index] = self.clean(self.tokenizer.decode([id for id in ids if id != end]))
         return results
 
 

@@ -23,7 +23,7 @@ from transformer_kernels.seq2seq import Seq2SeqTransformer, checkpoint, onnx_gra
 from transformer_kernels.seq2seq.batches import padded  # noqa: E402
 from transformer_kernels.seq2seq.export import FILES, export_onnx  # noqa: E402
 from transformer_kernels.seq2seq.lengths import TargetLengths  # noqa: E402
-from transformer_kernels.seq2seq.text import as_lines  # noqa: E402
+from transformer_kernels.seq2seq.text import as_lines, clean  # noqa: E402
 from transformer_kernels.seq2seq.translator import Translator  # noqa: E402
 
 from ..modules.comparison import randomized  # noqa: E402
@@ -132,10 +132,21 @@ def test_the_graphs_are_valid_and_keep_to_the_web_builds_operators(exports):
 
 
 def test_the_tokenizer_cleans_as_we_do(exports):
-    tokenizer = OnnxTranslator(exports[0][1]).tokenizer
+    client = OnnxTranslator(exports[0][1])
     texts = [*TEXTS, "", "<s>", *(f"{chr(c)}ka{chr(c) * 2}le{chr(c)}" for c in range(0x3100))]
     expected = checkpoint.Checkpoint(MODEL).vocabulary().encode(as_lines(texts), 1024, False)
-    assert [tokenizer.encode(text).ids for text in texts] == expected
+    assert [client.tokenizer.encode(text).ids for text in texts] == expected
+    assert list(map(client.clean, texts)) == list(map(clean, texts))
+
+
+def test_the_graphs_refuse_more_than_max_length(exports):
+    client = OnnxTranslator(exports[1][1])
+    with pytest.raises(Exception, match=r"while running (Gather|Add) node"):
+        run(client.encoder, {"source_ids": np.full((1, 61), 5, np.int32)})
+    state = run(client.encoder, {"source_ids": np.full((1, 60), 5, np.int32)})
+    state |= {name.replace("source", "past"): x for name, x in state.items() if "bias" not in name}
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(client.decoder, state | {"token_ids": np.int32([5])})
 
 
 def test_the_command_and_the_example(tmp_path, capsys):

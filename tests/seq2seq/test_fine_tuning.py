@@ -66,14 +66,14 @@ def test_an_interrupted_run_resumes_bit_for_bit(pretrained, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("failing", ["weights-", "checkpoint.json", "config.json"])
 def test_a_failed_save_leaves_a_whole_model(pretrained, tmp_path, monkeypatch, failing):
-    old, write = train(tmp_path, pretrained("t5"), epochs=0.1), checkpoint._write
+    old, write = train(tmp_path, pretrained("t5"), epochs=0.1), checkpoint.write_whole
 
     def write_or_fail(path, content):
         if path.name.startswith(failing):
             raise OSError("no room")
         write(path, content)
 
-    monkeypatch.setattr(checkpoint, "_write", write_or_fail)
+    monkeypatch.setattr(checkpoint, "write_whole", write_or_fail)
     with pytest.raises(OSError, match="no room"):
         train(tmp_path, pretrained("bart"), epochs=0.1, overwrite=True)
     left = Translator.load(tmp_path)

@@ -40,8 +40,8 @@ class AttentionMap(NamedTuple):
 
     def plot(self, path: Path | str, layer: int | None = None, head: int | None = None) -> Figure:
         """Saves a heat map for each layer and head, or for those given, counted from 1."""
-        layers = _chosen("layer", layer, self.weights.size(0))
-        heads = _chosen("head", head, self.weights.size(1))
+        layers = chosen("layer", layer, self.weights.size(0))
+        heads = chosen("head", head, self.weights.size(1))
         counts = (len(self.key_tokens), len(self.query_tokens))
         width, height = (0.17 * min(count, _MOST_LABELLED_TOKENS) + 0.6 for count in counts)
         figure = Figure(
@@ -59,19 +59,19 @@ class AttentionMap(NamedTuple):
                 ):
                     step = -(-len(tokens) // _MOST_LABELLED_TOKENS)
                     style = {"fontsize": 8, "rotation": angle, "parse_math": False}
-                    labels = [_printable(token) for token in tokens[::step]]
+                    labels = [printable(token) for token in tokens[::step]]
                     axis.set_ticks(range(0, len(tokens), step), labels, **style)
         figure.colorbar(image, ax=grid, shrink=0.6, label="weight")
         figure.savefig(path, dpi=110)
         return figure
 
 
-def _printable(token: str) -> str:
+def printable(token: str) -> str:
     """XML forbids control characters, and no font draws them, so they are shown as escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in token)
 
 
-def _chosen(name: str, number: int | None, count: int) -> Sequence[int]:
+def chosen(name: str, number: int | None, count: int) -> Sequence[int]:
     if number is None:
         return range(count)
     if not 1 <= number <= count:

@@ -16,8 +16,8 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import ArgumentError, InputError
-from .analysis import AttentionMap, _chosen, _printable
-from .checkpoint import _write
+from .analysis import AttentionMap, chosen, printable
+from .checkpoint import write_whole
 
 MOST_WEIGHTS = 150_000_000  # three maps of 12 layers, 16 heads and 510 tokens
 _STEPS = 1000  # a weight is stored as the page shows it, in tenths of a percent
@@ -36,8 +36,8 @@ def write_page(
     """
     if kind not in maps:
         raise ArgumentError(f"kind must be one of {tuple(maps)}, not {kind!r}")
-    _chosen("layer", layer, maps[kind].weights.size(0))
-    _chosen("head", head, maps[kind].weights.size(1))
+    chosen("layer", layer, maps[kind].weights.size(0))
+    chosen("head", head, maps[kind].weights.size(1))
     count = sum(each.weights.numel() for each in maps.values())
     if count > MOST_WEIGHTS:
         raise InputError(
@@ -59,7 +59,7 @@ def write_page(
         policy=f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}",
         data=json.dumps(data).replace("<", "\\u003c"),  # only "<" can end or confuse the element
     )
-    _write(Path(path), page.encode())
+    write_whole(Path(path), page.encode())
 
 
 def _digest(source: str) -> str:
@@ -87,7 +87,7 @@ def _described(name: str, found: AttentionMap) -> dict[str, Any]:
 def _text(tokens: list[str]) -> dict[str, Any]:
     directions = Counter(map(unicodedata.bidirectional, "".join(tokens)))
     is_rtl = directions["R"] + directions["AL"] > directions["L"]
-    return {"tokens": list(map(_printable, tokens)), "direction": "rtl" if is_rtl else "ltr"}
+    return {"tokens": list(map(printable, tokens)), "direction": "rtl" if is_rtl else "ltr"}
 
 
 def _packed(weights: Tensor) -> str:

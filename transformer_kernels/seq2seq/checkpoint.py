@@ -90,7 +90,7 @@ def _file_name(kind: str, digest: str) -> str:
     return f"{kind}-{digest[:16]}.{_SUFFIXES[kind]}"
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
@@ -163,14 +163,14 @@ def save(
     folder.mkdir(parents=True, exist_ok=True)
     files = {_file_name(kind, digests[kind]): content for kind, content in contents.items()}
     for name, content in files.items():
-        _write(folder / name, content)
+        write_whole(folder / name, content)
     outdated = set(_copies_in(folder)) - copies.keys()
-    _write(folder / INDEX, json.dumps(index, indent=1).encode())
+    write_whole(folder / INDEX, json.dumps(index, indent=1).encode())
     for path in folder.iterdir():
         if path.name in outdated or (_OUR_FILE.fullmatch(path.name) and path.name not in files):
             path.unlink()
     for name, content in copies.items():
-        _write(folder / name, content)
+        write_whole(folder / name, content)
 
 
 class Checkpoint:

@@ -11,8 +11,9 @@ from ..nn.attention import attention_branch
 from ..nn.drop_in import is_stock
 from ..nn.layers import Parts
 from ..ops.branches import AttentionBranch, Norm, Visibility
-from ..ops.decoder import Network, Sizes
+from ..ops.decoder import Sizes
 from ..ops.kept_decoders import Loan, room_for
+from ..ops.network import Network
 
 
 class CachedDecoding:

@@ -8,6 +8,7 @@ import torch
 
 import transformer_kernels as tk
 from transformer_kernels.integrations import fused_stack
+from transformer_kernels.integrations.kept_encoders import KeptEncoder
 
 from .comparison import randomized
 
@@ -46,13 +47,19 @@ def batch_for(name, side="right"):
 @contextlib.contextmanager
 def fused_runs():
     """Yields a list with the (rows, steps) of each chain of fused blocks that runs."""
-    runs, run_steps = [], fused_stack.run_steps
+    runs, run_steps, run_kept = [], fused_stack.run_steps, KeptEncoder.run
 
     def counting(x, steps, norm_first):
         runs.append((x.numel() // x.size(-1), len(steps)))
         return run_steps(x, steps, norm_first)
 
+    def counting_kept(self, x, layout, batch, arguments):
+        if (out := run_kept(self, x, layout, batch, arguments)) is not None:
+            runs.append((x.numel() // x.size(-1), len(self.steps(layout, batch, arguments))))
+        return out
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(KeptEncoder, "run", counting_kept)
         patch.setattr(fused_stack, "run_steps", counting)
         yield runs
 

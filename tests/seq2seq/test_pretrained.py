@@ -10,8 +10,8 @@ from torch.testing import assert_close
 
 transformers = pytest.importorskip("transformers")
 
+from tests.modules.encoders import fused_runs  # noqa: E402
 from tests.seq2seq import tiny_pretrained  # noqa: E402
-from transformer_kernels.integrations import fused_stack  # noqa: E402
 from transformer_kernels.seq2seq import analysis  # noqa: E402
 from transformer_kernels.seq2seq.translator import Translator  # noqa: E402
 
@@ -39,11 +39,12 @@ def test_translations_are_those_of_transformers(pretrained, family, beams, run, 
 
 
 @pytest.mark.parametrize("family", ["t5", "bart"])
-def test_the_layers_are_fused(pretrained, family, monkeypatch):
-    translator, runs, run_steps = Translator.load(pretrained(family)), [], fused_stack.run_steps
-    monkeypatch.setattr(fused_stack, "run_steps", lambda *a: runs.append(a[0]) or run_steps(*a))
-    translator.translate(TEXTS, max_new_tokens=3)
-    assert runs[0].dim() == 2  # the encoder's rows, without their padding
+def test_the_layers_are_fused(pretrained, family):
+    translator = Translator.load(pretrained(family))
+    with fused_runs() as runs:
+        translator.translate(TEXTS, max_new_tokens=3)
+    tokens = sum(map(len, translator.vocabulary.tokenizer(TEXTS)["input_ids"]))
+    assert runs[0] == (tokens, 4)  # the encoder's blocks, without the padding
 
 
 def test_the_model_gives_the_defaults(pretrained):

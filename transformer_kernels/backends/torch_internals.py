@@ -148,6 +148,13 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
     return [*forward, *module._backward_pre_hooks.values(), *module._backward_hooks.values()]
 
 
+def registries_of(module: torch.nn.Module) -> list[dict[Any, Any]]:
+    """Where it keeps its children, its parameters, and the hooks that calling it would run."""
+    hooks = module._forward_pre_hooks, module._forward_hooks
+    hooks += module._backward_pre_hooks, module._backward_hooks  # type: ignore[assignment]
+    return [module._modules, module._parameters, *hooks]
+
+
 def without_hooks(modules: Sequence[Any]) -> list[Any]:
     """Each, or None in its place if calling it would run a hook. One call serves a whole layer."""
     if has_global_hooks():

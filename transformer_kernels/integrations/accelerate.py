@@ -12,7 +12,7 @@ from ..nn import override
 from ..nn.drop_in import REPLACEMENTS, added_attributes
 from ..nn.stacks import Layers
 from ..ops import kept_decoders
-from . import sdpa
+from . import kept_encoders, sdpa
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -85,6 +85,7 @@ def restore(model: Model) -> Model:
     for module in model.modules():
         override.remove(module)
         kept_decoders.forget(module)
+        kept_encoders.forget(module)
     return model
 
 

@@ -25,6 +25,7 @@ from ..nn.drop_in import is_fusable
 from ..nn.masks import is_worth_a_sync
 from ..ops.flop_counting import is_counting_flops
 from ..ops.packing import Packing
+from . import kept_encoders
 from .batch import Batch, can_count
 from .layout import Arguments, Layout
 from .parts import Parts, Template, user_hooks
@@ -73,15 +74,25 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
+class Survey(NamedTuple):
+    """What a stack's layers are like now."""
+
+    layers: dict[Any, tuple[Parts, bool]]  # and whether each leaves its steps to the next
+    obstacle: str | None  # why one of them runs its own code
+    is_watched: bool
+    is_checkpointed: bool
+    is_quiet: bool  # whether all of them run as one chain, which nobody watches
+
+
 class Pass:
     """One call of a stack."""
 
-    def __init__(self, fusion: Fusion, batch: Batch, layers: dict[Any, tuple[Parts, bool]]) -> None:
-        self.fusion, self.batch = fusion, batch
-        self.layers = layers  # each one's parts, and whether it leaves its steps to the next
-        reasons = [parts.obstacle for parts, _ in layers.values() if parts.obstacle is not None]
-        self.obstacle = f"in a layer, {reasons[0]}" if reasons else None
+    def __init__(self, fusion: Fusion, batch: Batch, survey: Survey) -> None:
+        self.fusion, self.batch, self.survey = fusion, batch, survey
+        self.layers, self.obstacle = survey.layers, survey.obstacle
+        self.encoder: Any = None  # one that may stand for all the steps
         self.pending: list[Step] = []
+        self.is_deferred = False  # whether a layer has left its work to that encoder
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
@@ -193,7 +204,7 @@ def _forward_with(run: Pass, stack: Any, args: list[Any], kwargs: Arguments) -> 
             out = type(stack).forward(stack, *args, **kwargs)
         finally:
             thread.relayed = None
-    if run.pending:
+    if run.pending or run.is_deferred:
         raise RuntimeError(f"{type(stack).__name__} skipped its last layer; call tk.restore(model)")
     return out
 
@@ -239,7 +250,26 @@ def begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
     shows_states = is_asked(stack, arguments, "output_hidden_states")
     chains = not shows_states and layout.calls_every_layer(stack, arguments)
     chains = chains and options.get("num_hidden_layers", len(outer)) >= len(outer)
-    found, is_watched, is_checkpointed = [], shows_states, False
+    may_keep = chains and layout.has_fixed_steps and not torch.compiler.is_compiling()
+    kept = kept_encoders.find(stack, outer) if may_keep else None
+    survey = _survey(outer, fusion, chains) if kept is None else kept.survey
+    if isinstance(survey, str):
+        return survey
+    if survey.is_checkpointed and arguments.get("cache") is not None:
+        return "it is given a cache while it checkpoints"
+    is_watched = survey.is_watched or shows_states
+    batch = _batch(stack, fusion, arguments, is_watched, implementation == "eager")
+    if batch is None:
+        return "its input or mask is not a plain padded batch"
+    batch.shares = not survey.is_checkpointed
+    run = Pass(fusion, batch, survey)
+    if may_keep and survey.is_quiet and not torch.is_grad_enabled():
+        run.encoder = kept or kept_encoders.keep(stack, outer, survey)
+    return run
+
+
+def _survey(outer: list[Any], fusion: Fusion, chains: bool) -> Survey | str:
+    layout, found, is_watched, is_checkpointed = fusion.layout, [], False, False
     for given, template in zip(outer, fusion.templates, strict=False):
         layer = unwrapped(given)
         if override.running(layer) is not _layer_forward:
@@ -255,13 +285,10 @@ def begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
         layers[layer] = parts, is_quiet and index < len(found) and found[index][2]
     if len(layers) != len(found):
         return "it holds one layer twice"
-    if is_checkpointed and arguments.get("cache") is not None:
-        return "it is given a cache while it checkpoints"
-    batch = _batch(stack, fusion, arguments, is_watched, implementation == "eager")
-    if batch is None:
-        return "its input or mask is not a plain padded batch"
-    batch.shares = not is_checkpointed
-    return Pass(fusion, batch, layers)
+    reasons = [parts.obstacle for _, parts, _ in found if parts.obstacle is not None]
+    is_quiet = not is_watched and all(is_quiet for _, _, is_quiet in found)
+    obstacle = f"in a layer, {reasons[0]}" if reasons else None
+    return Survey(layers, obstacle, is_watched, is_checkpointed, is_quiet)
 
 
 def _call_obstacle(
@@ -418,13 +445,17 @@ def _layer(run: Pass, layer: nn.Module, kwargs: Arguments, *args: Any) -> Any:
     layout, names, batch = run.fusion.layout, run.fusion.layer_names, run.batch
     parts, defers = run.layers[layer]
     arguments = named(names, args, kwargs)
-    hidden, steps = arguments[names[0]], layout.steps(parts, batch, arguments)
-    if defers:
-        run.pending += steps
-    else:
-        if run.pending:
-            steps, run.pending = run.pending + steps, []
-        hidden = batch.unpack(_run(layout, batch.pack(hidden), steps))
+    hidden = arguments[names[0]]
+    if run.encoder is None:
+        run.pending += layout.steps(parts, batch, arguments)
+    elif defers:
+        run.is_deferred = True
+    if not defers:
+        steps, run.pending, run.is_deferred, rows = run.pending, [], False, batch.pack(hidden)
+        out = None if run.encoder is None else run.encoder.run(rows, layout, batch, arguments)
+        if out is None and run.encoder is not None:
+            steps = run.encoder.steps(layout, batch, arguments)
+        hidden = batch.unpack(_run(layout, rows, steps) if out is None else out)
     return layout.output(hidden, parts, batch, arguments)
 
 

@@ -41,6 +41,7 @@ class Layout:
     mask: str | None = "attention_mask"  # the stack's argument, or None if it reads no mask
     attentions: tuple[str, ...] = ()  # the paths, in a layer, that `record_attention` names
     clamps_every = 0  # if not 0, a float16 hidden state goes through `clamp` after so many steps
+    has_fixed_steps = False  # whether they depend on the call only through `batch.own`
 
     def __init_subclass__(cls) -> None:
         LAYOUTS.update(dict.fromkeys(vars(cls).get("stacks", ()), cls()))

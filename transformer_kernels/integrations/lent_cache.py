@@ -16,7 +16,8 @@ from transformers.cache_utils import (
     EncoderDecoderCache,
 )
 
-from ..ops.decoder import Decoder, Network, head_size
+from ..ops.decoder import Decoder
+from ..ops.network import Network, head_size
 
 _BORROWER, _FLAGS = "_borrower", "_flags"
 _KINDS_OF_LAYER = ("is_sliding", "is_linear", "is_dummy")  # mask builders ask these on each step

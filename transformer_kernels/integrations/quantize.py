@@ -13,6 +13,7 @@ from ..backends.interface import INT8_FORMAT
 from ..errors import ArgumentError
 from ..ops.int8_weight import Int8Weight
 from ..ops.routing import KERNEL_DTYPES
+from . import kept_encoders
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,6 +46,8 @@ def quantize(model: Model, *, exclude: Iterable[str] = ()) -> Model:
             module.register_state_dict_post_hook(_save_parts)
             module.register_load_state_dict_pre_hook(_load_parts)
         setattr(module, name, made[key])
+    for module in model.modules():
+        kept_encoders.forget(module)  # or it would hold the old weights until its next call
     logger.info("quantize: %d weights are now int8", len(made))
     return model
 

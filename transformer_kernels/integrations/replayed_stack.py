@@ -14,8 +14,9 @@ from transformers.cache_utils import DynamicCache
 
 from ..backends.interface import UNBOUNDED
 from ..ops.branches import AttentionBranch, Rotary
-from ..ops.decoder import Network, Sizes
+from ..ops.decoder import Sizes
 from ..ops.kept_decoders import Loan, room_for
+from ..ops.network import Network
 from . import fused_stack, lent_cache
 from .batch import Batch
 from .fused_stack import MEMORY_MASK, Pass, named

@@ -43,7 +43,7 @@ def attention_forward(
     if training:
         batch, heads, queries, _ = query.shape
         stats = hidden.new_empty((batch, heads, ATTENTION_STATS, queries), dtype=torch.float32)
-    call = _call(options, query, key, value, is_spread)
+    call = _call(branch, options.inner_seed, query, key, value, is_spread)
     load(backend).attention_forward(out, stats, None, call)
     if is_spread:
         (hidden,) = _gathered(branch, [hidden])
@@ -80,7 +80,7 @@ def attention_backward(
     )
     load(backend).attention_backward(
         *(grad_query, grad_key, grad_value, grad_mask, None, grad_out, None, out, stats, None),
-        _call(options, query, key, value, is_spread),
+        _call(branch, options.inner_seed, query, key, value, is_spread),
     )
     if is_spread:
         grads = _gathered(branch, grads)
@@ -184,10 +184,17 @@ def _as_heads(
     return views
 
 
+def inference_call(
+    branch: AttentionBranch, shape: torch.Size, matrices: Sequence[Tensor]
+) -> tuple[Tensor, Attention]:
+    """The kernel's output and call, for the output's matrix and the projected ones."""
+    out, query, key, value = _as_heads(branch, shape, matrices, False)
+    return out, _call(branch, None, query, key, value, False)
+
+
 def _call(
-    options: Options, query: Tensor, key: Tensor, value: Tensor, is_spread: bool
+    branch: Any, seed: Tensor | None, query: Tensor, key: Tensor, value: Tensor, is_spread: bool
 ) -> Attention:
-    branch = options.branch
     mask, padding, is_causal, queries, keys, _ = branch.visibility
     left, right = band_of(branch.window, is_causal)
     is_packed = queries is not None and not is_spread
@@ -201,7 +208,7 @@ def _call(
         key_padding=None if padding is None else padding.contiguous(),
         cu_seqlens_q=queries.offsets if is_packed else None,
         cu_seqlens_k=keys.offsets if is_packed else None,
-        seed=options.inner_seed,
+        seed=seed,
         max_queries=min(queries.padding.size(1), query.size(2)) if is_packed else 0,
         max_keys=min(keys.padding.size(1), key.size(2)) if is_packed else 0,
         scale=query.size(3) ** -0.5 if branch.scale is None else float(branch.scale),

@@ -62,7 +62,7 @@ def residual_block(
         if has_int8 and route is not None and route.training:
             route = None  # the op's own node refuses a backward pass
     if route is None or not (
-        _fits(fused, input, residual, dropout_p, norm, pre_norm, route.training)
+        fits(fused, input, residual, dropout_p, norm, pre_norm, route.training)
         and (not further or _further_tensors_fit(fused, input))
     ):
         out = branch(input if pre_norm is None else pre_norm(input))
@@ -118,7 +118,7 @@ def _plan(*facts: Any) -> tuple[routing.Route | None, Any]:
     return refusal if route.backend == "torch" else (route, dtypes)
 
 
-def _fits(
+def fits(
     branch: Any,
     input: Tensor,
     residual: Tensor | None,
@@ -141,7 +141,7 @@ def _fits(
             sizes[0] *= 2
         if branch.activation not in ACTIVATIONS:
             return False
-    elif not _attention_fits(branch, input, training):
+    elif not attention_fits(branch, input, training):
         return False
     else:
         dim = inner // branch.heads
@@ -169,7 +169,7 @@ def _fits(
 
 
 def _further_tensors_fit(branch: Any, input: Tensor) -> bool:
-    """As `_fits`, for the adapters, the heads' norms and the rotary tables."""
+    """As `fits`, for the adapters, the heads' norms and the rotary tables."""
     weights, adapters = branch.weights, branch.adapters
     if adapters and len(adapters) != len(weights):
         return False
@@ -201,7 +201,7 @@ def _further_tensors_fit(branch: Any, input: Tensor) -> bool:
     )
 
 
-def _attention_fits(branch: AttentionBranch, input: Tensor, training: bool) -> bool:
+def attention_fits(branch: AttentionBranch, input: Tensor, training: bool) -> bool:
     """Whether the node knows this attention's options, and its masks are for these rows."""
     mask, padding, _, queries, keys, batch_first = branch.visibility
     source = input if branch.memory is None else branch.memory

@@ -17,8 +17,9 @@ from torch import Tensor
 from ..backends.torch_internals import copy_each
 from . import routing
 from .branches import AttentionBranch, Rotary, Visibility
-from .decoder import Decoder, Network, Sizes
+from .decoder import Decoder, Sizes
 from .int8_weight import Int8Weight
+from .network import Network
 
 MOST_DECODERS = 8  # in a process
 MOST_OF_THE_MEMORY = 1 / 16  # of a GPU's, for the caches of all those on it

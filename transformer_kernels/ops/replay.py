@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import load
+from ..backends import load, products
 from . import routing
 
 capture_lock = threading.Lock()
@@ -37,10 +37,12 @@ class Launches:
             self._runs.append(self._open.run)
         getattr(self._open, kernel)(*args)
 
-    def add_call(self, call: Callable[[], object]) -> None:
-        """For work that a library of torch's does faster."""
-        self._runs.append(call)
-        self._open = None
+    def add_product(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
+        if products.extension_is_faster(len(left), len(right), right.size(1), left.dtype):
+            self.add("product", out, left, right, bias, False)
+        else:
+            self._runs.append(functools.partial(products.product, "cpp", left, right, bias, out))
+            self._open = None
 
     def run(self) -> None:
         for run in self._runs:

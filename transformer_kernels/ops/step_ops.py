@@ -1,14 +1,12 @@
-"""What a decoding step is made of, in two forms: run now, or added to a list of CPU launches.
+"""What a `Network` is made of, in two forms: run now, or added to a list of CPU launches.
 
-Every tensor has one row for each sequence.
+Every tensor has one row for each token.
 """
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from ..backends import products
 from ..backends import torch as composed
 from ..backends.interface import Decode
 from .attention import band_of
@@ -17,7 +15,6 @@ from .decode_attention import decode_attention
 from .gated_activation import gated_activation_with_dropout
 from .int8_weight import Int8Weight
 from .linear import ACTIVATIONS, linear
-from .replay import Launches
 from .rotary import rotary
 
 
@@ -47,12 +44,14 @@ class Immediate:
     def norm(self, input: Tensor, norm: Any) -> Tensor:
         return norm(input).to(input.dtype)
 
-    def add_and_norm(self, input: Tensor, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
-        """`norm(input + residual)`, if there is a norm, and the sum."""
+    def add_and_norm(
+        self, input: Tensor, residual: Tensor, norm: Any, return_sum: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """`norm(input + residual)`, if there is a norm, and on request the sum."""
         if isinstance(norm, Norm):
-            return add_and_norm(input, residual, 0.0, norm, True)  # type: ignore[return-value]
+            return add_and_norm(input, residual, 0.0, norm, return_sum)
         total = residual + input
-        return total if norm is None else norm(total), total
+        return total if norm is None else norm(total), total if return_sum else None
 
     def rotary(self, query: Tensor, key: Tensor, tables: Rotary) -> tuple[Tensor, Tensor]:
         heads = query[:, :, None], key[:, :, None]
@@ -64,10 +63,11 @@ class Immediate:
 
 
 class Prepared(Immediate):
-    """Allocates each result, which `launches.run()` fills. Between these calls, take only views."""
+    """Allocates each result, which the launches fill. Between these calls, take only views."""
 
-    def __init__(self) -> None:
-        self.launches = Launches()
+    def __init__(self, launches: Any) -> None:
+        """`launches` has the `add` and `add_product` of `replay.Launches`."""
+        self.launches = launches
 
     def linear(
         self,
@@ -82,14 +82,12 @@ class Prepared(Immediate):
             fused, activation = (None, activation) if adapter else (activation, None)
             operands = input, weight.codes, weight.scales, bias
             self.launches.add("int8_linear", out, *operands, fused or "identity")
-        elif products.extension_is_faster(len(input), input.size(1), len(weight), input.dtype):
-            self.launches.add("product", out, input, weight.t(), bias, False)
         else:
-            self.launches.add_call(partial(products.product, "cpp", input, weight.t(), bias, out))
+            self.launches.add_product(out, input, weight.t(), bias)
         if adapter is not None:
             low = self.linear(input, adapter.down.to(input.dtype), None)
             added = self.linear(low, (adapter.up * adapter.scale).to(input.dtype), None)
-            out = self.add_and_norm(added, out, None)[1]
+            out = self.add_and_norm(added, out, None, False)[0]
         if activation is not None:
             self.launches.add("activation_forward", out, out, None, None, 0.0, activation)
         return out
@@ -102,11 +100,13 @@ class Prepared(Immediate):
     def norm(self, input: Tensor, norm: Any) -> Tensor:
         return self._norm(None, input, None, norm)
 
-    def add_and_norm(self, input: Tensor, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
-        total = input.new_empty(input.shape)
+    def add_and_norm(
+        self, input: Tensor, residual: Tensor, norm: Any, return_sum: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        total = input.new_empty(input.shape) if return_sum or norm is None else None
         # The norm's kernel is the one that adds. With no norm, its other result goes unused.
         out = self._norm(total, input, residual, norm or Norm(None, None, 1.0, True))
-        return total if norm is None else out, total
+        return total if norm is None and total is not None else out, total if return_sum else None
 
     def _norm(
         self, total: Tensor | None, input: Tensor, residual: Tensor | None, norm: Norm

@@ -139,6 +139,7 @@ class Bart(Seq2SeqLayout):
 class BartEncoder(Bart):
     stacks: tuple[str, ...] = ("BartEncoder", "MarianEncoder")
     clamps_every = 2
+    has_fixed_steps = True
 
     def clamp(self, rows: Tensor) -> Tensor:
         return _clamped_if(~rows.isfinite().all(), rows)

@@ -22,6 +22,7 @@ class Bert(Layout):
     stacks = ("BertModel", "RobertaModel", "XLMRobertaModel", "CamembertModel", "ElectraModel")
     layers = "encoder.layer"
     attentions = ("attention.self",)
+    has_fixed_steps = True
     linears = ("attention.self.query", "attention.self.key", "attention.self.value")
 
     def accepts(self, stack: Any, arguments: Arguments) -> bool:
@@ -45,6 +46,7 @@ class DistilBert(Layout):
     stacks = ("DistilBertModel",)
     layers = "transformer.layer"
     attentions = ("attention",)
+    has_fixed_steps = True
 
     def steps(self, parts: Parts, batch: Batch, arguments: Arguments) -> list[Step]:
         own = parts["attention"]
@@ -129,6 +131,7 @@ class ViT(Layout):
     stacks = ("ViTModel",)
     norm_first = True
     attentions = ("attention",)
+    has_fixed_steps = True
 
     def shrink(self, config: Any) -> None:
         super().shrink(config)

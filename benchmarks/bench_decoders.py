@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 import transformer_kernels as tk
+from transformer_kernels.bench.gpu_peers import optional
+from transformer_kernels.bench.inputs import BF16, padding_mask
+from transformer_kernels.bench.timing import COMPILED, EAGER, OURS
 from transformer_kernels.memory import peak_bytes
 
-from .harness.cases import BF16, padding_mask, sentences, sizes
-from .harness.comparison import EAGER, OURS, Comparison
-from .harness.gpu_peers import optional
+from .bench_pretrained import compiled_model
+from .harness.cases import heading, sentences, sizes
+from .harness.comparison import Comparison
 
 transformers = pytest.importorskip("transformers")
 
@@ -90,20 +93,23 @@ def compare_steps(
         peaks[name] = peak_bytes(partial(accumulate, name), compare.device)
         model.zero_grad()
 
+    if compare.compiles and not compare.on_gpu:
+        models[COMPILED] = compiled_model(models[EAGER])
+
     # Two operations a weight in each product: forward, to the input and, in full, to the weight.
     weights = sum(m.weight.numel() for m in stock.modules() if isinstance(m, torch.nn.Linear))
     compare(
-        "fine-tuning a decoder, forward + backward",
         f"{case}, {tuning}, {len(ids)} x {ids.size(1)}, {mask.float().mean():.0%} tokens",
         {name: partial(step, name) for name in models},
         BF16,
         flops=(6 if tuning == "full" else 4) * weights * int(mask.sum()),
-        checked={name: partial(results.get, name) for name in models},
+        checked={name: partial(results.get, name) for name in results},
         memory=False,
         notes={"peak_bytes": peaks},
     )
 
 
+@heading("fine-tuning a decoder, forward + backward")
 @sizes("tuning", [], ["full", "LoRA"])
 def bench_pretrained_smollm(
     compare: Comparison, request: pytest.FixtureRequest, tuning: str
@@ -116,6 +122,7 @@ def bench_pretrained_smollm(
     compare_steps(compare, stock, batch["input_ids"], batch["attention_mask"], tuning, case)
 
 
+@heading("fine-tuning a decoder, forward + backward")
 @sizes(
     "tuning, padding",
     [("full", "padded")],

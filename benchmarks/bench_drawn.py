@@ -4,8 +4,10 @@ import random
 
 import pytest
 
-from . import bench_attention, bench_rows
-from .harness.cases import main_dtype, sizes
+from transformer_kernels.bench import attention_cases, row_cases
+from transformer_kernels.bench.inputs import main_dtype
+
+from .harness.cases import heading, sizes
 from .harness.comparison import Comparison
 
 
@@ -14,31 +16,32 @@ def draw(request: pytest.FixtureRequest) -> random.Random:
     return random.Random(f"{request.config.getoption('--seed')} {request.node.name}")
 
 
-def attention_shape(draw: random.Random) -> bench_attention.Shape:
+def attention_shape(draw: random.Random) -> attention_cases.Shape:
     length = int(2 ** draw.uniform(4.5, 9.5)) | 1
     return draw.choice([1, 1, 3, 7]), draw.randint(1, 12), length, draw.randrange(16, 257, 4)
 
 
-def row_shape(draw: random.Random) -> bench_rows.Shape:
+def row_shape(draw: random.Random) -> row_cases.Shape:
     width = int(2 ** draw.uniform(6, 13)) | 1
     return 32 * max(1, int(2 ** draw.uniform(13, 17)) // width), width
 
 
+@heading("drawn: attention, forward")
 @sizes("index", [0], [1, 2])
 def bench_drawn_attention(compare: Comparison, draw: random.Random, index: int) -> None:
-    bench_attention.forward(
-        compare, "drawn: attention, forward", attention_shape(draw), main_dtype(compare.device)
-    )
+    attention_cases.forward(compare, attention_shape(draw), main_dtype(compare.device))
 
 
+@heading("drawn: attention training")
 @sizes("index", [], [0, 1])
 def bench_drawn_attention_training(compare: Comparison, draw: random.Random, index: int) -> None:
-    bench_attention.training(compare, "drawn: attention training", attention_shape(draw))
+    attention_cases.training(compare, attention_shape(draw))
 
 
+@heading("drawn: row kernels")
 @sizes("op", ["masked_softmax"], ["add_layer_norm", "layer_norm"])
 def bench_drawn_rows(compare: Comparison, draw: random.Random, op: str) -> None:
     if op == "layer_norm":
-        bench_rows.plain_op(compare, "drawn: row kernels", op, row_shape(draw), backward=True)
+        row_cases.plain_op(compare, op, row_shape(draw), backward=True)
     else:
-        getattr(bench_rows, op)(compare, "drawn: row kernels", row_shape(draw))
+        getattr(row_cases, op)(compare, row_shape(draw))

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 import transformer_kernels as tk
+from transformer_kernels.bench.inputs import BF16, F32, padding_mask
+from transformer_kernels.bench.timing import COMPILED, EAGER, OURS
 
-from .harness.cases import BF16, F32, padding_mask, sentences, sizes
-from .harness.comparison import COMPILED, EAGER, OURS, Comparison
-from .harness.onednn import with_onednn
+from .bench_pretrained import compiled_model
+from .harness.cases import heading, sentences, sizes
+from .harness.comparison import Comparison
 
 transformers = pytest.importorskip("transformers")
 
@@ -62,10 +64,9 @@ def compare_steps(
     stock = stock.to(compare.device)
     batch = {name: tensor.to(compare.device) for name, tensor in batch.items()}
     models = {OURS: tk.accelerate(copy.deepcopy(stock), skip_padding=True), EAGER: stock}
-    models |= with_onednn(stock, dtype)
     checked = list(models)
     if compare.compiles and compare.full:
-        models[COMPILED] = torch.compile(copy.deepcopy(stock), dynamic=False)
+        models[COMPILED] = compiled_model(stock)
 
     def step(model: Any, drops: bool) -> tuple[Tensor, Tensor]:
         if model.training != drops:
@@ -82,15 +83,16 @@ def compare_steps(
     share = (sources + targets) / sum(mask.numel() for mask in is_real)
     (count, source), target = is_real[0].shape, is_real[1].size(1)
     compare(
-        "fine-tuning an encoder-decoder, forward + backward",
         f"{case}, {count} x {source} to {target}, {share:.0%} tokens",
         {name: partial(step, model, True) for name, model in models.items()},
         dtype,
         flops=product_flops(stock, sources, targets),
         checked={name: partial(step, models[name], False) for name in checked},
+        stock=EAGER,
     )
 
 
+@heading("fine-tuning an encoder-decoder, forward + backward")
 @sizes("dtype", [], [F32, BF16])
 def bench_pretrained_t5(
     compare: Comparison, request: pytest.FixtureRequest, dtype: torch.dtype
@@ -102,6 +104,7 @@ def bench_pretrained_t5(
     compare_steps(compare, stock, batch, dtype, f"T5-small, {origin}")
 
 
+@heading("fine-tuning an encoder-decoder, forward + backward")
 @sizes("shape, dtype", [((32, 512, 128), BF16)], [((32, 32, 32), BF16), ((32, 512, 128), F32)])
 def bench_random_t5(compare: Comparison, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
     """The default config is T5-small's."""

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import transformer_kernels as tk
+from transformer_kernels.bench.inputs import BF16, F32
+from transformer_kernels.bench.timing import EAGER, OURS
 
-from .harness.cases import BF16, F32
-from .harness.comparison import EAGER, OURS, Comparison
+from .harness.cases import heading
+from .harness.comparison import Comparison
 
 Random = Callable[..., Tensor]
 Pair = tuple[Callable[[], Any], Callable[[], Any]]
@@ -74,22 +76,22 @@ AWKWARD: dict[str, Callable[[Random], Pair]] = {
 }
 
 
-def run(
-    compare: Comparison, group: str, name: str, make: Callable[[Random], Pair], dtype: torch.dtype
-) -> None:
+def run(compare: Comparison, name: str, make: Callable[[Random], Pair], dtype: torch.dtype) -> None:
     ours, theirs = make(partial(compare.randn, dtype=dtype))
     with torch.no_grad():
-        compare(group, name, {OURS: ours, EAGER: theirs}, dtype, memory=False)
+        compare(name, {OURS: ours, EAGER: theirs}, dtype, memory=False)
 
 
+@heading("tiny inputs")
 @pytest.mark.full
 @pytest.mark.parametrize("name", TINY)
 def bench_tiny(compare: Comparison, name: str) -> None:
-    run(compare, "tiny inputs", name, TINY[name], F32)
+    run(compare, name, TINY[name], F32)
 
 
+@heading("awkward inputs")
 @pytest.mark.full
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("name", AWKWARD)
 def bench_awkward(compare: Comparison, name: str, dtype: torch.dtype) -> None:
-    run(compare, "awkward inputs", name, AWKWARD[name], dtype)
+    run(compare, name, AWKWARD[name], dtype)

@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 import transformer_kernels as tk
+from transformer_kernels.bench.gpu_peers import optional
+from transformer_kernels.bench.timing import HUGGING_FACE, OURS
 
-from .bench_pretrained import HUGGING_FACE, chosen_dtype
+from .bench_pretrained import chosen_dtype
 from .bench_seq2seq import stack  # noqa: F401 (a fixture)
 from .harness import ctranslate2_process, llama_cpp
-from .harness.cases import sizes
-from .harness.comparison import OURS, Comparison
-from .harness.gpu_peers import optional
+from .harness.cases import heading, sizes
+from .harness.comparison import Comparison
 
 transformers = pytest.importorskip("transformers")
 
@@ -98,6 +99,7 @@ CASES = [
 ]
 
 
+@heading("generate, {name}")
 @sizes("name, batch, kind", CASES[:1], CASES[1:])
 def bench_generate(
     compare: Comparison,
@@ -127,7 +129,6 @@ def bench_generate(
     checked = [each for each in calls if not each.endswith("int8")]
     weights = weights_of_a_step(stock)
     compare(
-        f"generate, {name}",
         f"batch {batch}, {NEW_TOKENS} tokens{', int8' * is_int8}",
         calls,
         dtype,
@@ -136,4 +137,5 @@ def bench_generate(
         passes=NEW_TOKENS,
         checked={n: lambda n=n: agreement(stock, prompt, calls[n]()) for n in checked},  # type: ignore[misc]
         memory=False,
+        stock=HUGGING_FACE,
     )

@@ -12,19 +12,21 @@ from torch import Tensor
 
 import transformer_kernels as tk
 from examples.embed_sentences import MODEL
+from transformer_kernels.bench.gpu_peers import optional
+from transformer_kernels.bench.inputs import main_dtype
+from transformer_kernels.bench.timing import HUGGING_FACE, OURS
 
-from .bench_pretrained import HUGGING_FACE, onnx_file, onnx_runtime, tokenized, transformers
-from .harness.cases import main_dtype, sentences, sizes
-from .harness.comparison import OURS, Comparison
-from .harness.gpu_peers import optional
+from .bench_pretrained import onnx_file, onnx_runtime, tokenized, transformers
+from .harness.cases import heading, sentences, sizes
+from .harness.comparison import UNQUANTISED, Comparison
 
 __all__ = ["onnx_file"]  # a fixture
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-UNQUANTISED = "ours without int8"
 _LEAST_COSINE, _MOST_PERPLEXITY_RATIO = 0.99, 1.01
 
 
+@heading("encoder inference in int8, all-MiniLM-L6-v2")
 @sizes("size", [], [32, 1])
 def bench_int8_sentence_encoder(
     compare: Comparison, request: pytest.FixtureRequest, onnx_file: Callable[[], Path], size: int
@@ -39,6 +41,7 @@ def bench_int8_sentence_encoder(
     forms: dict[str, Callable[..., Tensor]] = {
         OURS: lambda **batch: ours(**batch)[0],
         UNQUANTISED: lambda **batch: floats(**batch)[0],
+        HUGGING_FACE: lambda **batch: stock(**batch)[0],
     }
     if optional("onnxscript") and optional("onnxruntime") and not compare.on_gpu:
         forms["ONNX Runtime int8"] = onnx_runtime(onnx_file(), stock.config, int8=True)
@@ -51,23 +54,25 @@ def bench_int8_sentence_encoder(
         return torch.cat([(x.float() * m).sum(1) for x, m in zip(run(form), masks, strict=True)])
 
     with torch.inference_mode():
-        exact = embeddings(lambda **batch: stock(**batch)[0])
+        exact = embeddings(forms[HUGGING_FACE])
         cosines = {
             name: F.cosine_similarity(embeddings(form), exact).min().item()
             for name, form in forms.items()
+            if name != HUGGING_FACE
         }
         assert cosines[OURS] >= _LEAST_COSINE
         compare(
-            "encoder inference in int8, all-MiniLM-L6-v2",
             f"{len(lines)} lines of {origin}, batch {size}, cosine {cosines[OURS]:.4f}",
             {name: partial(run, form) for name, form in forms.items()},
             dtype,
-            checked={OURS: list},  # the cosines stand in for it
+            checked={},  # the cosines stand in for it
             memory=False,
+            stock=HUGGING_FACE,
             notes={"least_cosines": cosines},
         )
 
 
+@heading("reading a prompt in int8, SmolLM2-135M")
 @sizes("length", [], [256])
 def bench_int8_perplexity(compare: Comparison, request: pytest.FixtureRequest, length: int) -> None:
     """The lines are joined, and then cut into windows. One window is timed."""
@@ -91,11 +96,11 @@ def bench_int8_perplexity(compare: Comparison, request: pytest.FixtureRequest, l
         ratio = found[OURS] / found[UNQUANTISED]
         assert ratio <= _MOST_PERPLEXITY_RATIO
         compare(
-            "reading a prompt in int8, SmolLM2-135M",
             f"{windows[0].numel()} tokens of {origin}, perplexity {ratio - 1:+.2%}",
             {name: partial(model, windows[0]) for name, model in models.items()},
             dtype,
-            checked={OURS: list},  # the perplexity stands in for it
+            checked={},  # the perplexity stands in for it
             memory=False,
+            stock=HUGGING_FACE,
             notes={"perplexities": found},
         )

@@ -12,17 +12,15 @@ from torch import Tensor
 
 import transformer_kernels as tk
 from examples.embed_sentences import MODEL
+from transformer_kernels.bench.gpu_peers import optional
+from transformer_kernels.bench.inputs import BF16, F32, main_dtype
+from transformer_kernels.bench.timing import COMPILED, HUGGING_FACE, OURS
 
 from .bench_training import layer_flops
-from .harness.cases import BF16, F32, main_dtype, sentences, sizes
-from .harness.comparison import COMPILED, OURS, Comparison
-from .harness.gpu_peers import optional
-from .harness.onednn import with_onednn
+from .harness.cases import heading, sentences, sizes
+from .harness.comparison import Comparison, compiled_by_layer
 
 transformers = pytest.importorskip("transformers")
-
-
-HUGGING_FACE = "Hugging Face"
 
 
 def tokenized(
@@ -88,6 +86,7 @@ def as_arrays(batch: dict[str, Tensor]) -> dict[str, Any]:
     return {name: tensor.numpy() for name, tensor in batch.items()}
 
 
+@heading("encoder inference, all-MiniLM-L6-v2")
 @sizes("size, dtype", [(32, None)], [(1, None), (32, "other"), (1, "other")])
 def bench_sentence_encoder(
     compare: Comparison,
@@ -109,8 +108,9 @@ def bench_sentence_encoder(
         OURS: lambda **batch: ours(**batch)[0],
         HUGGING_FACE: lambda **batch: stock(**batch)[0],
     }
-    for name, model in with_onednn(stock, dtype).items():
-        forms[name] = lambda model=model, **batch: model(**batch)[0]
+    if compare.compiles and not compare.on_gpu:
+        compiled = compiled_by_layer(stock, transformers.GradientCheckpointingLayer, dynamic=True)
+        forms[COMPILED] = lambda **batch: compiled(**batch)[0]
     if compare.full and optional("onnxscript") and not compare.on_gpu:
         if optional("onnxruntime"):
             forms["ONNX Runtime"] = onnx_runtime(onnx_file(), stock.config)
@@ -125,7 +125,6 @@ def bench_sentence_encoder(
 
     with torch.inference_mode():
         compare(
-            "encoder inference, all-MiniLM-L6-v2",
             f"{len(lines)} lines of {origin}, batch {size}",
             {name: partial(run, form) for name, form in forms.items()},
             dtype,
@@ -134,7 +133,15 @@ def bench_sentence_encoder(
             passes=len(batches),
             checked={name: partial(tokens, form) for name, form in forms.items()},
             memory=False,
+            stock=HUGGING_FACE,
         )
+
+
+def compiled_model(stock: Any) -> Any:
+    """A copy for inputs of one shape. On a CPU, a whole model would take minutes to compile."""
+    if stock.device.type == "cuda":
+        return torch.compile(copy.deepcopy(stock), dynamic=False)
+    return compiled_by_layer(stock, transformers.GradientCheckpointingLayer)
 
 
 def chosen_dtype(compare: Comparison, other: str | None) -> torch.dtype:
@@ -143,6 +150,7 @@ def chosen_dtype(compare: Comparison, other: str | None) -> torch.dtype:
     return dtype if other is None else F32 if dtype == BF16 else BF16
 
 
+@heading("fine-tuning on padded text")
 @sizes("dtype", [], [None, "other"])
 def bench_bert_fine_tuning(compare: Comparison, request: pytest.FixtureRequest, dtype: Any) -> None:
     """A step on 32 padded lines, with dropout and fused AdamW. Bfloat16 is autocast's."""
@@ -152,9 +160,9 @@ def bench_bert_fine_tuning(compare: Comparison, request: pytest.FixtureRequest, 
     batch["labels"] = torch.arange(32, device=compare.device) % 2
     stock = transformers.AutoModelForSequenceClassification.from_pretrained(name).to(compare.device)
     models = {OURS: tk.accelerate(copy.deepcopy(stock), skip_padding=True), HUGGING_FACE: stock}
-    models |= with_onednn(stock, dtype)
-    if compare.compiles and compare.on_gpu:
-        models[COMPILED] = torch.compile(copy.deepcopy(stock))
+    checked = list(models)
+    if compare.compiles:
+        models[COMPILED] = compiled_model(stock)
 
     def loss(model: Any, drops: bool) -> Tensor:
         if model.training != drops:
@@ -170,13 +178,13 @@ def bench_bert_fine_tuning(compare: Comparison, request: pytest.FixtureRequest, 
     # At a rate of 0 the step does all its work, and the models stay comparable.
     adam = partial(torch.optim.AdamW, lr=0.0, fused=True)
     compare(
-        "fine-tuning on padded text",
         f"BERT-base, 32 lines of {origin}",
         {label: partial(step, m, adam(m.parameters())) for label, m in models.items()},
         dtype,
         flops=layer_flops(stock.bert.encoder, int(batch["attention_mask"].sum())),
-        checked={label: partial(loss, model, False) for label, model in models.items()},
+        checked={label: partial(loss, models[label], False) for label in checked},
         memory=False,
+        stock=HUGGING_FACE,
     )
 
 
@@ -189,6 +197,7 @@ MODELS = {
 }
 
 
+@heading("Hugging Face models under accelerate")
 @sizes(
     "name, work",
     [],
@@ -217,6 +226,7 @@ def bench_accelerate(compare: Comparison, name: str, work: str) -> None:
 
     def train(model: Any, drops: bool) -> Tensor:
         extra = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        extra |= {"use_cache": False} if model.can_generate() else {}
         out = model.train(drops)(**inputs, **extra)[0]
         out.square().mean().backward()
         model.zero_grad()
@@ -231,7 +241,7 @@ def bench_accelerate(compare: Comparison, name: str, work: str) -> None:
         {label: partial(run, model, drops) for label, model in models.items()}
         for drops in (True, False)
     )
+    if compare.compiles and work == "training" and not compare.on_gpu:
+        calls[COMPILED] = partial(train, compiled_model(stock), True)
     case = f"{name}, {'8 tokens, 4 beams' if work == 'generate' else 'forward + backward'}"
-    compare(
-        "Hugging Face models under accelerate", case, calls, dtype, checked=checked, memory=False
-    )
+    compare(case, calls, dtype, checked=checked, memory=False, stock=HUGGING_FACE)

@@ -5,11 +5,14 @@ from functools import partial
 import torch.nn.functional as F
 
 import transformer_kernels as tk
+from transformer_kernels.bench.inputs import F32
+from transformer_kernels.bench.timing import EAGER, OURS, with_backward
 
-from .harness.cases import F32, sizes
-from .harness.comparison import EAGER, OURS, Comparison, with_backward
+from .harness.cases import heading, sizes
+from .harness.comparison import Comparison
 
 
+@heading("float32 linear layer")
 @sizes(
     "shape, backward",
     [((512, 768, 3072), False), ((512, 768, 3072), True)],
@@ -28,4 +31,4 @@ def bench_linear(compare: Comparison, shape: tuple[int, int, int], backward: boo
     # A GPU's limit is measured on torch's own float32 product, which tensor cores can pass.
     flops = 0 if compare.on_gpu else (6 if backward else 2) * rows * depth * columns
     case = f"{rows} x {depth} x {columns}{' + backward' * backward}"
-    compare("float32 linear layer", case, calls, flops=flops)
+    compare(case, calls, flops=flops)

@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from transformer_kernels import reference
+from transformer_kernels.bench.gpu_peers import optional
+from transformer_kernels.bench.inputs import F32, arrays, main_dtype, padding_mask
+from transformer_kernels.bench.timing import EAGER, HUGGING_FACE, NUMPY, OURS
 from transformer_kernels.seq2seq import Seq2SeqTransformer
 from transformer_kernels.seq2seq.settings import Settings
 
 from .bench_training import compare_steps, layer_flops
 from .harness import ctranslate2_process
-from .harness.cases import F32, arrays, main_dtype, padding_mask, sentences, sizes
-from .harness.comparison import EAGER, NUMPY, OURS, Comparison
-from .harness.gpu_peers import optional
+from .harness.cases import heading, sentences, sizes
+from .harness.comparison import Comparison
 from .stock_seq2seq import StockSeq2Seq, as_marian, save_for_ctranslate2
 
 VOCABULARY, SOURCE_LENGTH, NEW_TOKENS = 10_000, 20, 24
@@ -30,6 +32,7 @@ def stack() -> Iterator[ExitStack]:
         yield opened
 
 
+@heading("generation, 512 wide, 6 + 6 layers")
 @sizes("batch, beams", [(1, 1)], [(1, 5), (32, 1), (32, 5)])
 def bench_generation(
     compare: Comparison, stack: ExitStack, tmp_path: Path, batch: int, beams: int
@@ -47,7 +50,7 @@ def bench_generation(
             as_marian(model),
             {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS},
         )
-        calls["Hugging Face"] = lambda: marian.generate(
+        calls[HUGGING_FACE] = lambda: marian.generate(
             source, num_beams=beams, suppress_tokens=[0, 1], **lengths
         )[:, 1:]
     if optional("ctranslate2") and not compare.on_gpu:
@@ -77,7 +80,6 @@ def bench_generation(
     encoding = layer_flops(model.encoder, 1) / 6 + once
     flops = 2 * batch * (weights * (1 + beams * (NEW_TOKENS - 1)) + encoding * SOURCE_LENGTH)
     compare(
-        "generation, 512 wide, 6 + 6 layers",
         f"batch {batch}, {beams} beam{'s' * (beams > 1)}, {NEW_TOKENS} tokens",
         calls,
         dtype,
@@ -86,6 +88,7 @@ def bench_generation(
         passes=NEW_TOKENS,
         checked={name: partial(likelihood, call) for name, call in calls.items()},
         memory=False,
+        stock=HUGGING_FACE if HUGGING_FACE in calls else None,
     )
 
 
@@ -114,13 +117,13 @@ def default_model_and_batch(
     return model.to(compare.device), source.to(compare.device), target.to(compare.device)
 
 
+@heading("seq2seq, default model")
 def bench_default_step(compare: Comparison, request: pytest.FixtureRequest) -> None:
     model, source, target = default_model_and_batch(compare, request.config.getoption("--text"))
     flops = layer_flops(model, int(source.count_nonzero()))
     models = {OURS: model, EAGER: StockSeq2Seq(model)}
     compare_steps(
         compare,
-        "seq2seq, default model",
         "training step",
         models,
         lambda m: m.loss(source, target),
@@ -129,6 +132,7 @@ def bench_default_step(compare: Comparison, request: pytest.FixtureRequest) -> N
     )
 
 
+@heading("seq2seq, default model")
 @torch.no_grad()
 def bench_default_forward(compare: Comparison, request: pytest.FixtureRequest) -> None:
     model, source, target = default_model_and_batch(compare, request.config.getoption("--text"))
@@ -145,8 +149,8 @@ def bench_default_forward(compare: Comparison, request: pytest.FixtureRequest) -
         NUMPY: numpy,
     }
     compare(
-        "seq2seq, default model",
         "forward and loss",
         calls,
         flops=layer_flops(model, int(source.count_nonzero())) / 3,
+        stock=EAGER,
     )

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import transformer_kernels as tk
+from transformer_kernels.bench.inputs import BF16, F32, padding_mask
+from transformer_kernels.bench.timing import COMPILED, EAGER, OURS
 
-from .harness.cases import BF16, F32, padding_mask, sentences, sizes
-from .harness.comparison import COMPILED, EAGER, OURS, Comparison
+from .harness.cases import heading, sentences, sizes
+from .harness.comparison import Comparison, compiled_by_layer
 
 # name: (width, layers, feed-forward, batch, length)
 MODELS = {"small": (128, 4, 512, 64, 38), "base": (512, 6, 2048, 8, 64)}
@@ -33,7 +35,6 @@ def layer_flops(model: nn.Module, tokens: float) -> float:
 
 def compare_steps(
     compare: Comparison,
-    group: str,
     case: str,
     models: dict[str, nn.Module],
     loss: Callable[[nn.Module], Tensor],
@@ -56,17 +57,15 @@ def compare_steps(
 
     checked = {name: partial(without_dropout, model) for name, model in models.items()}
     if compare.compiles and compare.full:  # compiling a model takes minutes
-        models[COMPILED] = copy.deepcopy(models[EAGER])
-        for module in models[COMPILED].modules():  # a layer at a time, so that each compiles once
-            if isinstance(module, (*LAYERS, Head, GPTBlock)):
-                module.compile(dynamic=False)
+        models[COMPILED] = compiled_by_layer(models[EAGER], (*LAYERS, Head, GPTBlock))
     calls = {
         name: partial(step, model, torch.optim.Adam(model.parameters(), 0.0, fused=True))
         for name, model in models.items()
     }
-    compare(group, case, calls, dtype, flops=flops, checked=checked)
+    compare(case, calls, dtype, flops=flops, checked=checked, stock=EAGER)
 
 
+@heading("nn.Transformer step, no padding")
 @sizes("name, dtype", [("small", F32)], [("base", F32), ("small", BF16)])
 def bench_drop_in(compare: Comparison, name: str, dtype: torch.dtype) -> None:
     width, layers, _, batch, length = MODELS[name]
@@ -76,7 +75,6 @@ def bench_drop_in(compare: Comparison, name: str, dtype: torch.dtype) -> None:
     mask = stock.generate_square_subsequent_mask(length, compare.device)
     compare_steps(
         compare,
-        "nn.Transformer step, no padding",
         f"{width} wide, {layers} + {layers} layers, {batch} x {length}",
         {OURS: tk.accelerate(copy.deepcopy(stock)), EAGER: stock},
         lambda model: F.mse_loss(
@@ -117,6 +115,7 @@ class Translation(nn.Module):
         )
 
 
+@heading("nn.Transformer step, skip_padding and fused loss")
 @sizes("name", ["small"], ["base"])
 def bench_real_lengths(compare: Comparison, request: pytest.FixtureRequest, name: str) -> None:
     """Sentences in file order, a token for each word and two more, padded to the longest."""
@@ -133,7 +132,6 @@ def bench_real_lengths(compare: Comparison, request: pytest.FixtureRequest, name
     ours.head.is_fused = True
     compare_steps(
         compare,
-        "nn.Transformer step, skip_padding and fused loss",
         f"{width} wide, {layers} + {layers} layers, {len(lines)} lines of {origin}, "
         f"{padding.float().mean():.0%} padding",
         {OURS: ours, EAGER: stock},
@@ -185,6 +183,7 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), ids[:, 1:].flatten())
 
 
+@heading("hand-written GPT step, with dropout")
 @sizes("width, heads, layers, length", [(128, 4, 4, 256)], [(384, 6, 6, 256)])
 def bench_hand_written_gpt(
     compare: Comparison, width: int, heads: int, layers: int, length: int
@@ -194,7 +193,6 @@ def bench_hand_written_gpt(
     ids = torch.randint(256, (batch, length + 1), device=compare.device)
     compare_steps(
         compare,
-        "hand-written GPT step, with dropout",
         f"{width} wide, {layers} layers, {batch} x {length}",
         {OURS: tk.accelerate(copy.deepcopy(stock)), EAGER: stock},
         lambda model: model(ids),

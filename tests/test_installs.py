@@ -30,6 +30,11 @@ with tk.use_backend("triton"):
     out = tk.scaled_dot_product_attention(*inputs)
 torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(*inputs))
 """
+QUICK_BENCH = """
+from transformer_kernels import bench, cli
+bench.kernels._SECONDS_A_CASE = bench.timing._SECONDS_OF_SPINNING = 0
+raise SystemExit(cli.main(["bench"]))
+"""
 
 
 def with_requirements(name, extras=()):
@@ -83,6 +88,8 @@ def accelerates(environment):
     assert "| cpp |" in environment.run("transformer-kernels check")
     shutil.copy(ROOT / "examples" / "quickstart.py", environment.folder)
     assert "the outputs agree" in environment.run("python quickstart.py")
+    # With the fewest rounds, since the figures do not matter here.
+    assert "attention, forward" in environment.run(f"python -c {shlex.quote(QUICK_BENCH)}")
 
 
 def runs_triton(environment):

@@ -1,6 +1,7 @@
 """Fused Transformer kernels for PyTorch, on GPU (Triton) and CPU (C++)."""
 
 from . import nn
+from .bench.comparison import Comparison, compare
 from .errors import ArgumentError, BackendError
 from .integrations.accelerate import accelerate, restore
 from .integrations.quantize import quantize
@@ -26,9 +27,11 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "BackendError",
+    "Comparison",
     "accelerate",
     "add_layer_norm",
     "add_rms_norm",
+    "compare",
     "cross_entropy",
     "decode_attention",
     "gated_activation",

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gpu_peers import optional
+from transformer_kernels.bench.gpu_peers import optional
 
 SERVER = "llama-server"
 _CONTEXT = 256  # tokens for each sequence

@@ -4,14 +4,17 @@ On an AMD core, torch's default library (MKL) runs float32 products at about hal
 This contender shows how much of a gain is more than that, which is nearer to an Intel core's.
 """
 
-import copy
-from functools import partial
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-ONEDNN = "torch + oneDNN"
+NAME = "torch + oneDNN"
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -36,17 +39,31 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    return (_Linear.apply if torch.is_grad_enabled() else _linear)(input, layer.weight, layer.bias)
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return (_Linear.apply if torch.is_grad_enabled() else _linear)(input, weight, bias)
 
 
-def with_onednn(stock: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
-    """A copy of the model by the contender's name, or nothing where torch uses no MKL."""
-    is_on_a_cpu = next(stock.parameters()).is_cpu
-    if dtype != torch.float32 or not (is_on_a_cpu and torch.backends.mkl.is_available()):
-        return {}
-    model = copy.deepcopy(stock)
-    for layer in model.modules():
-        if type(layer) is nn.Linear:
-            layer.forward = partial(_forward, layer)
-    return {ONEDNN: model}
+def _conv1d(layer: Any, input: Tensor) -> Tensor:
+    """GPT-2's linear layer, whose weight is transposed."""
+    return linear(input, layer.weight.t(), layer.bias)
+
+
+def applies(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkl.is_available()
+
+
+def on_onednn(call: Callable[[], Any]) -> Callable[[], Any]:
+    """Replaces `F.linear` during the call, which reaches `nn.MultiheadAttention`'s products too."""
+
+    def run() -> Any:
+        with ExitStack() as patches:
+            patches.enter_context(mock.patch.object(F, "linear", linear))
+            if module := sys.modules.get("transformers.pytorch_utils"):
+                patches.enter_context(mock.patch.object(module.Conv1D, "forward", _conv1d))
+            # The encoder's fast path calls MKL itself.
+            mha = torch.backends.mha
+            patches.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+            return call()
+
+    return run

@@ -1,132 +1,79 @@
-"""Results as JSON, as a table and as a plot.
+"""The table and the plots of saved results.
 
     python -m benchmarks.harness.report results/NAME.json [PAGE.md]
 
-prints the table and draws the plot. Given a page, it replaces the table between its markers.
+prints the table and draws NAME.png and NAME-models.png. Given a page, it replaces the table between
+its markers.
 """
 
-import json
+import importlib.util
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from .comparison import COMPILED, EAGER, NUMPY, OURS
+from transformer_kernels.bench.machine import hardware
+from transformer_kernels.bench.report import load, markdown_table, speedups
+from transformer_kernels.bench.timing import EAGER, HUGGING_FACE, Record
 
-Record = dict[str, Any]
-OWN_KERNEL = "our kernel, pinned"
+from .comparison import UNQUANTISED
 
-
-def save(path: Path, machine: dict[str, str], record: Record, keeps_others: bool) -> None:
-    """A case that was run before keeps its place."""
-    records = json.loads(path.read_text())["records"] if keeps_others and path.exists() else []
-    by_name = {(r["group"], r["case"]): r for r in (*records, record)}
-    lines = ",\n".join(json.dumps(_rounded(r)) for r in by_name.values())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f'{{"machine": {json.dumps(machine, indent=1)},\n"records": [\n{lines}\n]}}\n')
-
-
-def _rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _rounded(part) for key, part in value.items()}
-    return float(f"{value:.4g}") if isinstance(value, float) else value
-
-
-def speedups(record: Record) -> dict[str, float]:
-    seconds = record["seconds"]
-    return {name: time / seconds[OURS] for name, time in seconds.items() if name != OURS}
-
-
-def over_best_peer(record: Record) -> float | None:
-    return min(
-        (x for name, x in speedups(record).items() if name not in (NUMPY, OWN_KERNEL)), default=None
-    )
+_DECODER, _ENCODER_DECODER = (
+    f"fine-tuning {kind}, forward + backward" for kind in ("a decoder", "an encoder-decoder")
+)
+# The rows of NAME-models.png: a heading, and a pattern for one of its cases.
+MODEL_ROWS = {
+    "MiniLM embeddings\nbatch 32, float32": (
+        "encoder inference, all-MiniLM-L6-v2",
+        "batch 32, float32",
+    ),
+    "MiniLM embeddings\nbatch 1, float32": (
+        "encoder inference, all-MiniLM-L6-v2",
+        "batch 1, float32",
+    ),
+    "BERT-base fine-tuning\nfloat32": ("fine-tuning on padded text", "BERT-base.*float32"),
+    "T5-small fine-tuning\nfloat32": (_ENCODER_DECODER, "T5-small.*float32"),
+    "SmolLM2-135M fine-tuning\nLoRA, bfloat16": (_DECODER, "SmolLM2.*LoRA"),
+    "T5-small generation\nbatch 8, float32": ("generate, T5-small", "batch 8.*tokens, float32"),
+    "SmolLM2-135M generation\nbatch 1, float32": (
+        "generate, SmolLM2-135M",
+        "batch 1,.*tokens, float32",
+    ),
+    "SmolLM2-135M generation\nbatch 1, int8": ("generate, SmolLM2-135M", "batch 1,.*int8"),
+}
 
 
-def _time(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.3g} µs"
-    return f"{seconds * 1e3:.3g} ms" if seconds < 1 else f"{seconds:.3g} s"
-
-
-def _row(record: Record) -> str:
-    ratios, ours = speedups(record), record["seconds"][OURS]
-    common = [
-        f"{ratios.pop(name):.2f}" if name in ratios else "" for name in (EAGER, COMPILED, NUMPY)
-    ]
-    others = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
-    floors = record["floor_seconds"]
-    limit = max(floors, key=floors.get, default=None)
-    share = f"{floors[limit] / ours:.0%} of {limit}" if limit else ""
-    memory = " / ".join(f"{size / 1e6:.0f}" for size in record["peak_bytes"].values())
-    cells = [record["case"], _time(ours), *common, others, share, memory]
-    if on_device := record.get("device_seconds"):
-        ratio = over_best_peer({"seconds": on_device})
-        cells.append(_time(on_device[OURS]) + (f", {ratio:.2f}" if ratio else ""))
-    return "| " + " | ".join(cells) + " |"
-
-
-def table(records: Sequence[Record]) -> str:
-    """A peer's column is its time over ours, so a figure under 1 is a loss."""
-    columns = (
-        "case",
-        "ours",
-        EAGER,
-        COMPILED,
-        NUMPY,
-        "others",
-        "share of limit",
-        "MB, ours / torch",
-        *["device time, and best peer's ratio"] * any("device_seconds" in r for r in records),
-    )
-    lines = ["| " + " | ".join(columns) + " |", "|---" * len(columns) + "|"]
-    for group in dict.fromkeys(record["group"] for record in records):
-        lines.append(f"| **{group}** |" + " |" * (len(columns) - 1))
-        lines += [_row(record) for record in records if record["group"] == group]
-    return "\n".join(lines)
+def model_bars(records: Sequence[Record]) -> dict[str, dict[str, tuple[float, str]]]:
+    """For each of `MODEL_ROWS` that was measured. Of several such cases, the last counts."""
+    rows = {}
+    for label, (heading, pattern) in MODEL_ROWS.items():
+        for record in records:
+            if record["group"] == heading and re.search(pattern, record["case"]):
+                ratios = speedups(record)
+                ratios.pop(UNQUANTISED, None)
+                stock = ratios.pop(HUGGING_FACE if HUGGING_FACE in ratios else EAGER)
+                remark = "over its bfloat16" if "int8" in label else ""
+                rows[label] = {"over eager Hugging Face": (stock, remark)}
+                if peer := min(ratios, key=ratios.get, default=None):
+                    rows[label]["over the fastest other peer"] = (ratios[peer], f"over {peer}")
+    return rows
 
 
 def plot(path: Path) -> None:
-    """A dot for each case, at its speed-up over the fastest peer."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
+    if not importlib.util.find_spec("matplotlib"):
         print("No plot was drawn, since matplotlib is not installed.")
         return
-    results = json.loads(path.read_text())
-    groups = list(dict.fromkeys(r["group"] for r in results["records"] if over_best_peer(r)))
-    figure = Figure((9, 1.3 + 0.3 * len(groups)), layout="constrained")
-    axes = figure.subplots()
-    for is_wide, marker, color, label in (
-        (True, "o", "C0", "float32"),
-        (False, "D", "C1", "16-bit"),
-    ):
-        chosen = [r for r in results["records"] if r["case"].endswith("float32") == is_wide]
-        points = [(x, groups.index(r["group"])) for r in chosen if (x := over_best_peer(r))]
-        if points:
-            axes.scatter(
-                *zip(*points, strict=True), s=28, marker=marker, color=color, alpha=0.7, label=label
-            )
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(range(len(groups)), groups)
-    axes.invert_yaxis()
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
-    machine = results["machine"]
-    hardware = (
-        machine["cuda:0 name"]
-        if machine["device"] == "cuda"
-        else f"{machine['processor']}, {machine['threads']} threads"
-    )
-    axes.set(xlabel="speed-up over the fastest peer; left of the line is a loss", title=hardware)
-    figure.savefig(path.with_suffix(".png"), dpi=100)
+    from transformer_kernels.bench import plots
+
+    results = load(path)
+    device = hardware(results["machine"])
+    plots.dots(results["records"], device, path.with_suffix(".png"))
+    if rows := model_bars(results["records"]):
+        plots.bars(rows, f"Speed-up on {device}", path.with_name(f"{path.stem}-models.png"))
 
 
 def main(results: str, page: str | None = None) -> None:
-    text = table(json.loads(Path(results).read_text())["records"])
+    text = markdown_table(load(Path(results))["records"])
     plot(Path(results))
     if page is None:
         print(text)

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from ..errors import ArgumentError, InputError
-from . import export, kernels, seq2seq
+from . import bench, export, kernels, seq2seq
 
 
 def _parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser("transformer-kernels")
     commands = root.add_subparsers(required=True, metavar="command")
-    for group in (kernels, seq2seq, export):
+    for group in (kernels, bench, seq2seq, export):
         group.add_commands(commands)
     return root
 

@@ -1,7 +1,7 @@
 """The subcommands about this machine's kernels."""
 
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -40,14 +40,23 @@ def _check(args: Namespace) -> int:
     return min(failures, 1)
 
 
-def _tune(args: Namespace) -> None:
-    from ..tuning.measure import tune
+def add_device_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu or cuda:N; default: the first GPU, or else the CPU")
 
+
+def chosen_device(option: str | None) -> torch.device:
     known = {str(device): device for device in diagnostics.devices()}
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    name = option or ("cuda" if torch.cuda.is_available() else "cpu")
     device = known.get("cuda:0" if name == "cuda" else name)
     if device is None:
         raise ArgumentError(f"--device must be one of {', '.join(known)}, not {name!r}")
+    return device
+
+
+def _tune(args: Namespace) -> None:
+    from ..tuning.measure import tune
+
+    device = chosen_device(args.device)
     path = tune(device, args.minutes, args.output, lambda line: print(line, file=sys.stderr))
     print(f"Saved {path}")
 
@@ -58,7 +67,7 @@ def add_commands(commands: Any) -> None:
         commands, "check", _check, "compare every kernel with the reference on this machine"
     )
     tune = add_command(commands, "tune", _tune, "measure which kernels and tiles are fastest here")
-    tune.add_argument("--device", help="cpu or cuda:N; default: the first GPU, or else the CPU")
+    add_device_option(tune)
     tune.add_argument(
         "--minutes", type=float, default=5.0, help="starts nothing new after this; default: 5"
     )

@@ -18,6 +18,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 logger = logging.getLogger("transformer_kernels")
 
+_NO_EFFECT = "skip_padding has no effect: "
+
 
 def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = False) -> Model:
     """Run `model`'s modules on the fused kernels, in place, and return it.
@@ -30,6 +32,17 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     What was replaced, and what was left and why, goes to the `transformer_kernels` logger at level
     INFO, and with `verbose` to standard error.
     """
+    for line in accelerate_with_report(model, skip_padding):
+        if line.startswith(_NO_EFFECT):
+            warnings.warn(line, stacklevel=2)
+        logger.info("accelerate: %s", line)
+        if verbose:
+            print(f"accelerate: {line}", file=sys.stderr)
+    return model
+
+
+def accelerate_with_report(model: nn.Module, skip_padding: bool) -> list[str]:
+    """Does `accelerate`'s work, and returns the lines of its report."""
     _check(model)
     outcomes: Counter[tuple[str, str]] = Counter()
     if _has_transformers():
@@ -50,11 +63,7 @@ def accelerate(model: Model, *, skip_padding: bool = False, verbose: bool = Fals
     lines.sort(key=lambda line: line.startswith("left"))
     if skip_padding and (remark := _skip_padding(model, lines)):
         lines.append(remark)
-    for line in lines or ["found nothing to replace"]:
-        logger.info("accelerate: %s", line)
-        if verbose:
-            print(f"accelerate: {line}", file=sys.stderr)
-    return model
+    return lines or ["found nothing to replace"]
 
 
 def _skip_padding(model: nn.Module, lines: list[str]) -> str | None:
@@ -65,13 +74,11 @@ def _skip_padding(model: nn.Module, lines: list[str]) -> str | None:
         stack.skip_padding = True
     if not stacks and not any(stack.main_input_name == "input_ids" for stack in fused):
         reasons = [line for line in lines if " x the layers of " in line]
-        remark = "skip_padding has no effect: " + (
+        return _NO_EFFECT + (
             reasons[0]
             if reasons
             else "it needs a TransformerEncoder, a TransformerDecoder or a Hugging Face text model"
         )
-        warnings.warn(remark, stacklevel=3)
-        return remark
     if not all(Layers(stack).is_fused for stack in stacks):
         return "padding is zeroed but not skipped in a stack with hooked or custom parts"
     return None

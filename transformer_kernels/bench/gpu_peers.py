@@ -11,11 +11,19 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import flex_attention
 
+from .timing import Timer
+
 
 def optional(module: str) -> Any:
     return (
         importlib.import_module(module) if importlib.util.find_spec(module.split(".")[0]) else None
     )
+
+
+def liger(timer: Timer) -> Any:
+    """Liger's module of functions, if it takes part."""
+    takes_part = timer.on_gpu and timer.other_libraries
+    return optional("liger_kernel.transformers.functional") if takes_part else None
 
 
 def sdpa_choice(*args: Any) -> dict[str, str]:

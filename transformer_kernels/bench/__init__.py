@@ -1,0 +1,1 @@
+"""Measures speed: `compare`, the `bench` command, and the timing that `benchmarks/` shares."""

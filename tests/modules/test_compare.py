@@ -132,6 +132,26 @@ def test_skipped_rows_are_no_difference(batch_first):
     assert model.skip_padding
 
 
+def test_a_forward_that_another_tool_has_wrapped_stays_accelerated():
+    model, forms = tk.accelerate(nn.Linear(8, 8)), set()
+    model.inner = model.forward
+    model.forward = lambda x: forms.add(override.is_installed(model)) or model.inner(x)
+    tk.compare(model, torch.randn(2, 8))
+    assert forms == {False, True}
+    assert model.inner.__self__.forward is tk.nn.Linear.forward
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("training_step", [False, True])
+def test_a_scripted_part_and_an_input_with_a_history(training_step):
+    norm = torch.jit.script(nn.BatchNorm1d(8))
+    leaf = torch.randn(4, 8, requires_grad=True)
+    tk.compare(nn.Sequential(nn.ReLU(inplace=True), norm), leaf * 2, training_step=training_step)
+    assert norm.training
+    assert not norm.running_mean.any()
+    assert leaf.grad is norm.weight.grad is None
+
+
 @pytest.fixture
 def llama():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 50}

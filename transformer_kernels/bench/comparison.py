@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError
 from ..integrations.accelerate import accelerate_with_report, restore
-from ..nn.override import module_of
+from ..nn.override import is_installed, is_overridden, module_of
 from .differences import Difference, Padding, difference, equal_share, tensors_in
 from .profile import time_shares
 from .report import aligned, duration
@@ -158,12 +158,16 @@ class Trial:
     def _states(self) -> tuple[dict[str, State], list[str]]:
         """Both contenders, and `accelerate`'s report. An accelerated model keeps `skip_padding`."""
         states, skips = {}, self.skip_padding or bool(self._skipping_stacks())
+        # Where another tool has wrapped our forward, `accelerate` could not put it back.
+        is_wrapped = any(is_installed(m) and not is_overridden(m) for m in self.sandbox.modules)
         for name in (EAGER, OURS):
             states[name] = self.sandbox.new_state()
-            restore(self.model)
+            if name == EAGER or not is_wrapped:
+                restore(self.model)
             if not (self.trains and self.model.training):  # or some parts may be in eval by design
                 self.model.train(self.trains)
-        return states, accelerate_with_report(self.model, skips)
+        report = accelerate_with_report(self.model, skips)
+        return states, ["the model was accelerated already"] if is_wrapped else report
 
     def _skipping_stacks(self) -> list[nn.Module]:
         return [module for module in self.model.modules() if vars(module).get("skip_padding")]

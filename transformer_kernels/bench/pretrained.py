@@ -39,7 +39,8 @@ class Pretrained:
             raise
         except Exception as error:  # transformers, its hub and safetensors each have their own
             cause = " ".join(str(error).split())[:300]
-            raise InputError(f"{name}: cannot be loaded as a Hugging Face model: {cause}") from None
+            place = "" if Path(name).exists() else " from the hub, and is no folder here"
+            raise InputError(f"{name} cannot be loaded{place}: {cause}") from None
         if not reads_text:
             raise InputError(f"{name} does not read text; give tk.compare its inputs in Python")
         if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:

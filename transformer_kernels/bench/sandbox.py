@@ -36,6 +36,11 @@ class Sandbox:
         self.modules = list(model.modules())
         self._own: State = [vars(module) for module in self.modules]
         self._grads = [(weight, weight.grad) for weight in model.parameters() if weight.is_leaf]
+        # TorchScript keeps its state outside Python, so that is put back instead.
+        scripted = [m for m in self.modules if isinstance(m, torch.jit.ScriptModule)]
+        self._scripted = [
+            (m, m.training, _copied(dict(m.named_buffers("", False)), {})) for m in scripted
+        ]
         self._shared: dict[int, Any] = {id(module): module for module in self.modules}
         self._shared |= {id(weight): _alias(weight) for weight in model.parameters()}
         for module in self.modules:
@@ -51,6 +56,10 @@ class Sandbox:
         self.use(self._own)
         for weight, grad in self._grads:
             weight.grad = grad
+        for script, training, buffers in self._scripted:
+            script.training = training
+            for name, values in buffers.items():
+                getattr(script, name).data.copy_(values)
         for module in self.modules:
             kept_decoders.forget(module)
 
@@ -68,7 +77,7 @@ class Sandbox:
     def inputs(self, arguments: Any) -> Any:
         """A deep copy, since a call may write to its inputs, and adds to a cache."""
         try:
-            with _CopyingLeaves():
+            with _CopyingDetached():
                 return copy.deepcopy(arguments, dict(self._shared))
         except TypeError as error:
             raise ArgumentError(
@@ -84,15 +93,21 @@ def _alias(weight: nn.Parameter) -> Tensor:
     return alias
 
 
-def _leaf_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _detached_copy(tensor: Tensor) -> Tensor:
+    twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    if torch.is_grad_enabled() and not tensor.is_leaf:  # a leaf could not be written to
+        twin = twin.clone()
+        twin.retain_grad()
+    return twin
 
 
-class _CopyingLeaves(TorchFunctionMode):
+class _CopyingDetached(TorchFunctionMode):
     """Torch's deep copy refuses a tensor that has a history, and copies all of a view's base."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _leaf_copy(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+        return (
+            _detached_copy(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+        )
 
 
 def _copied(value: Any, memo: dict[int, Any]) -> Any:
@@ -103,7 +118,7 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
     if isinstance(value, MethodType) and isinstance(value.__self__, Override):
         return copy.deepcopy(value, memo)
     if isinstance(value, Tensor):
-        memo[id(value)] = _leaf_copy(value)
+        memo[id(value)] = _detached_copy(value)
     elif type(value) in (dict, OrderedDict, defaultdict):
         twin = memo[id(value)] = copy.copy(value)
         twin.update((key, _copied(part, memo)) for key, part in value.items())

@@ -174,6 +174,16 @@ def test_generate(llama):
     assert "fused 1 x the generation of LlamaForCausalLM" in result.report
 
 
+def test_a_prompt_does_not_count_as_equal_tokens():
+    class Writer(nn.Module):
+        def generate(self, prompt):
+            return torch.cat([prompt, torch.tensor([[7, override.is_installed(self.inner)]])], 1)
+
+    model = Writer()
+    model.inner = nn.Linear(1, 1)
+    assert tk.compare(model.generate, torch.arange(9)[None]).equal_tokens == 0.5
+
+
 @pytest.mark.parametrize(
     ("model", "options", "error", "message"),
     [

@@ -222,12 +222,23 @@ class Trial:
             outputs[name] = [self.padding.zeroed(_dense(t.detach())).cpu() for t in found]
             leaves = [*self.model.parameters(), *tensors_in((args, kwargs))]
             gradients[name] = [_gradient(t) for t in leaves if self.trains and t.requires_grad]
+        if self.method == "generate":
+            prompts = tensors_in((self.args, self.kwargs))
+            outputs = {name: [_new_tokens(t, prompts) for t in outputs[name]] for name in outputs}
         pair = outputs[EAGER], outputs[OURS]
         return difference(*pair), difference(gradients[EAGER], gradients[OURS]), equal_share(*pair)
 
 
 def _dense(tensor: Tensor) -> Tensor:
     return torch.nested.to_padded_tensor(tensor, 0) if tensor.is_nested else tensor
+
+
+def _new_tokens(output: Tensor, inputs: list[Tensor]) -> Tensor:
+    """A decoder returns its prompt too, which would count as equal tokens."""
+    for prompt in inputs:
+        if output.dim() == prompt.dim() == 2 and output[:, : prompt.size(1)].equal(prompt.cpu()):
+            return output[:, prompt.size(1) :]
+    return output
 
 
 def _gradient(leaf: Tensor) -> Tensor:

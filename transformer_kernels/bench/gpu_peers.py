@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
-from torch.nn.attention.flex_attention import flex_attention
 
 from .timing import Timer
 
@@ -35,6 +34,8 @@ def flex(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None
 ) -> Callable[[], Tensor]:
     """FlexAttention has no dropout, so it joins only the cases without."""
+    from torch.nn.attention.flex_attention import flex_attention  # slow to import
+
     compiled = torch.compile(flex_attention, dynamic=False)
     add_bias = None if bias is None else lambda score, b, h, i, j: score + bias[0, h, i, j]
     return lambda: compiled(query, key, value, score_mod=add_bias)

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ..bench import kernels, report
 from ..bench.inputs import made_up_sentences
@@ -33,6 +32,8 @@ Case = Callable[[], Record]
 
 
 def _bench(args: Namespace) -> int:
+    from tqdm import tqdm
+
     for name in _MODEL_OPTIONS:
         if getattr(args, name) and not args.model:
             raise ArgumentError(f"--{name.replace('_', '-')} needs --model")

@@ -39,12 +39,15 @@ using CrossEntropy = void(int threads, Out losses, Out grad_logits, In logits, I
                           int64_t ignore_index, float softcap);
 
 using Product = void(int threads, Out out, In left, In right, In bias, bool accumulates);
+using ActivatedProduct = void(int threads, Out out, In left, In right, In bias,
+                              std::string_view activation);
 using Int8Linear = void(int threads, Out out, In input, In codes, In scales, In bias,
                         std::string_view activation);
 using SpinArithmetic = void(int threads, Out flops, int64_t rounds, bool bfloat16);
 
 #define TK_CPU_KERNELS(X)                               \
   X(Product, product)                                   \
+  X(ActivatedProduct, activated_product)                \
   X(Int8Linear, int8_linear)                            \
   X(SpinArithmetic, spin_arithmetic)                    \
   X(SoftmaxForward, softmax_forward)                    \

@@ -45,6 +45,23 @@ void read_transposed(Panel to, const Matrix& from) {
   });
 }
 
+void read_paired_rows(Panel to, const Matrix& from) {
+  const BFloat16* first = from.tensor.as<BFloat16>() + from.offset;
+  for (int64_t row = 0; row < from.rows; row += 2, first += 2 * from.stride) {
+    const bool has_second = row + 1 < from.rows;
+    for_each_vec(from.columns, [&](int64_t i, auto part) TK_LAMBDA {
+      const Vec second = has_second ? load(first + from.stride + i, part) : Vec{};
+      store(to.row(row / 2) + i, (Vec)((WordVec)load(first + i, part) >> 16 | (WordVec)second));
+    });
+  }
+}
+
+void read_paired_columns(Panel to, const Matrix& from) {
+  // A pair moves as one float32 would.
+  const Tensor pairs{from.tensor.as<BFloat16>() + from.offset, DType::kFloat32};
+  read_transposed(to, {pairs, 0, from.stride / 2, from.rows, from.columns / 2});
+}
+
 void write_transposed(const Matrix& to, Panel from, const float* factors) {
   with_floats(to.tensor, [to, from, factors](auto* data) {
     for_each_transposed(to.rows, to.columns, from, factors,

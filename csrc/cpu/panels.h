@@ -89,6 +89,12 @@ void read_transposed(Panel to, const Matrix& from);
 void write_transposed(const Matrix& to, Panel from, const float* factors);
 void add_transposed(const Matrix& to, Panel from);
 
+// For a bf16 matrix. Panel row r receives its rows 2r and 2r + 1 as pairs, padded with zeros.
+void read_paired_rows(Panel to, const Matrix& from);
+// For a bf16 matrix whose stride and width are even. Panel row c receives its columns 2c and 2c
+// + 1.
+void read_paired_columns(Panel to, const Matrix& from);
+
 // Calls body with whether products of this dtype run on bf16 pairs, as a compile-time flag.
 template <class Body>
 void with_pairs(DType dtype, Body body) {

@@ -1,5 +1,6 @@
 // left @ right + bias, where torch's library is slow. A task owns a rectangle of the output. It
 // packs a slab of `right` that stays in L2, and passes the rows of `left` over it a few at a time.
+#include "activation.h"
 #include "kernels.h"
 #include "product_few_rows.h"
 
@@ -53,6 +54,7 @@ struct Call {
   Factor out, left, right;
   const float* bias;
   bool accumulates;
+  std::string_view activation;
   int64_t depth, slabs, slab_depth;
   Grid grid;
 };
@@ -101,9 +103,16 @@ class Worker {
 
   void pack(Panel panel, Range inner, Range columns) {
     const Matrix from = call_.right.part(inner, columns);
-    const Panel to = Pairs ? Panel(unpaired_) : panel;
-    call_.right.is_transposed() ? read_transposed(to, from) : read_rows(to, from);
-    if constexpr (Pairs) pair_rows(panel, to, inner.count, columns.count);
+    if (!call_.right.is_transposed()) {
+      Pairs ? read_paired_rows(panel, from) : read_rows(panel, from);
+    } else if (!Pairs) {
+      read_transposed(panel, from);
+    } else if ((from.stride | from.columns) % 2 == 0) {
+      read_paired_columns(panel, from);
+    } else if constexpr (Pairs) {
+      read_transposed(unpaired_, from);
+      pair_rows(panel, unpaired_, inner.count, columns.count);
+    }
   }
 
   // Rows of float32, or of whole pairs, are used where they lie.
@@ -112,10 +121,13 @@ class Worker {
     const char* start = from.tensor.as<char>() + from.offset * item_size(from.tensor.dtype);
     const bool is_whole = Pairs ? (uintptr_t(start) / 2 | from.stride | from.columns) % 2 == 0
                                 : from.tensor.dtype == DType::kFloat32;
-    if (is_whole && !call_.left.is_transposed()) {
-      return {reinterpret_cast<const float*>(start), depth(from.stride), 1};
+    if (call_.left.is_transposed()) {
+      const Panel block{block_.data, kBlockRows};
+      Pairs ? read_paired_rows(block, from) : read_rows(block, from);
+      return block.transposed();
     }
-    call_.left.is_transposed() ? read_transposed(block_, from) : read_rows(block_, from);
+    if (is_whole) return {reinterpret_cast<const float*>(start), depth(from.stride), 1};
+    read_rows(block_, from);
     return block_operand_.along_rows(block_, rows.count, inner.count).as_left();
   }
 
@@ -141,7 +153,20 @@ class Worker {
                       starts ? Update::offset(call_.bias + these.begin) : Update::add(),
                       packs && next.count > 0 ? next_panel : ahead);
     }
-    if (!is_direct && is_last) write_rows(out, sums, 1);
+    if (is_last && (!is_direct || call_.activation != "identity")) finish(out, sums);
+  }
+
+  void finish(const Matrix& out, Panel sums) const {
+    with_activation(call_.activation, [&](auto activation) {
+      with_floats(out.tensor, [out, sums, activation](auto* data) {
+        for (int64_t row = 0; row < out.rows; ++row) {
+          for_each_vec(out.columns, [&](int64_t i, auto part) TK_LAMBDA {
+            const Vec value = activation.value(load(sums.row(row) + i));
+            store(data + out.offset + row * out.stride + i, value, part);
+          });
+        }
+      });
+    });
   }
 
   const Call& call_;
@@ -149,9 +174,8 @@ class Worker {
   Operand<Pairs> block_operand_;
 };
 
-}  // namespace
-
-void product(int threads, Out out, In left, In right, In bias, bool accumulates) {
+void run_product(int threads, Out out, In left, In right, In bias, bool accumulates,
+                 std::string_view activation) {
   require_floats(out, left, bias);
   require_dtype(left.dtype, right);
   const int64_t rows = out.size(0), columns = out.size(1), depth = left.size(1);
@@ -160,18 +184,32 @@ void product(int threads, Out out, In left, In right, In bias, bool accumulates)
   const bool is_transposed = Factor{right}.is_transposed();
   if (rows <= most_few_rows(left.dtype, is_transposed) && !accumulates &&
       !Factor{left}.is_transposed()) {
-    return multiply_few_rows(threads, Factor{out}.whole(), Factor{left}.whole(),
-                             Factor{right}.whole(), is_transposed, biases.data);
+    multiply_few_rows(threads, Factor{out}.whole(), Factor{left}.whole(), Factor{right}.whole(),
+                      is_transposed, biases.data);
+    if (activation != "identity") activation_forward(threads, out, out, {}, {}, 0, activation);
+    return;
   }
   const int64_t slabs = ceil_div(depth, kSlabDepth);
   const int64_t slab_depth = round_up(ceil_div(depth, slabs), 2 * kLanes);
   threads = threads_for(threads, rows * columns, rows * columns * ceil_div(depth, 32));
   const Grid grid(threads, rows, columns, slab_depth);
-  const Call call{{out}, {left}, {right}, biases.data, accumulates, depth, slabs, slab_depth, grid};
+  const Call call{{out},      {left}, {right}, biases.data, accumulates,
+                  activation, depth,  slabs,   slab_depth,  grid};
   const int64_t tasks = grid.row_parts * grid.column_parts;
   with_pairs(left.dtype, [&](auto pairs) {
     share_tasks(std::min<int64_t>(threads, tasks), tasks, [&] { return Worker<pairs>(call); });
   });
+}
+
+}  // namespace
+
+void product(int threads, Out out, In left, In right, In bias, bool accumulates) {
+  run_product(threads, out, left, right, bias, accumulates, "identity");
+}
+
+void activated_product(int threads, Out out, In left, In right, In bias,
+                       std::string_view activation) {
+  run_product(threads, out, left, right, bias, false, activation);
 }
 
 }  // namespace tk::TK_ISA

@@ -8,6 +8,8 @@ namespace {
 constexpr int kOutputs = 48;  // weight rows at a time: whole tiles, and whole cache lines of output
 constexpr int kDepth = 128;   // of the inputs at a time, which then stay in L1
 constexpr int kMostDotRows = kRegisters == 16 ? 5 : 8;
+constexpr int64_t kMostInputBytes = 24 << 10, kPartBytes = 18 << 10;
+constexpr int64_t kMostStretchBytes = 200 << 10;  // two of them share L2 with the inputs
 constexpr int kBytesAhead = 4096;  // covers the memory's latency at one core's bandwidth
 constexpr int kMostPairRows = 48;
 constexpr int kMostTileRows = 64;
@@ -35,25 +37,42 @@ TK_INLINE Vec sums_of_four(const Vec (&four)[4]) {
   return sums;
 }
 
+// Where `dot_products` fetches later weights, in bytes.
+struct Fetching {
+  int64_t start, by_output;  // from the weight's first element
+  int64_t by_row, by_vec;    // among the rows that are read together; zero `by_vec` goes on in line
+
+  // In the order of the addresses, which memory serves fastest. Each of several groups of inputs
+  // fetches its part of the next stretch, so that memory does not idle while the later ones run.
+  static Fetching in_line(int64_t row, int64_t vec, int64_t outputs, int group, int groups) {
+    const int64_t next = groups == 1 ? 4 * row + kBytesAhead : outputs * row;
+    return {next + next * group / groups, row / groups, vec / groups, 0};
+  }
+  // For a part of the depth.
+  static Fetching down_rows(int64_t row, int64_t vec) { return {6 * row, row, row, vec}; }
+};
+
 // Every one of Rows inputs against a few weight rows, with the lanes along the depth. With Pairs,
 // each element of both is two bf16 numbers.
 template <int Rows, bool Pairs, class T>
 void dot_products(float* out, Panel inputs, const T* weight, int64_t stride, int64_t outputs,
-                  int64_t depth) {
+                  int64_t depth, const Fetching fetching) {
   constexpr int kAtOnce = std::min(4, (kRegisters - 1) / (Rows + 1));
+  const int64_t by_vec = fetching.by_vec ? fetching.by_vec : kAtOnce * fetching.by_row;
   for (int64_t first = 0; first < outputs; first += kAtOnce) {
     const T* rows[kAtOnce];
     TK_UNROLL for (int n = 0; n < kAtOnce; ++n) rows[n] =
         weight + std::min(first + n, outputs - 1) * stride;
-    // Later rows are fetched in the order of their addresses, which memory serves fastest.
-    const T* ahead = rows[0] + kAtOnce * stride + kBytesAhead / sizeof(T);
+    const char* ahead =
+        reinterpret_cast<const char*>(weight) + fetching.start + first * fetching.by_output;
     Vec sums[Rows][4] = {};
     for_each_vec(depth, [&](int64_t i, auto part) TK_LAMBDA {
       Vec weights[kAtOnce];
       TK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
-        __builtin_prefetch(ahead + i * kAtOnce + n * kLanes);
+        __builtin_prefetch(ahead + n * fetching.by_row);
         weights[n] = load(rows[n] + i, part);
       }
+      ahead += by_vec;
       TK_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec input = in_register(load(inputs.row(r) + i, part));
         TK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
@@ -90,69 +109,130 @@ Panel as_pairs(const Matrix& matrix) {
           matrix.stride / 2};
 }
 
-// Calls body(these, next) on one share of the outputs, kOutputs at a time.
-template <class Body>
-void for_each_stretch(int64_t outputs, int share, int shares, Body body) {
-  const Range mine = part_of(outputs, 16, share, shares);  // whole cache lines of output
-  for (int64_t done = 0; done < mine.count; done += kOutputs) {
-    body(mine.from(done, kOutputs), mine.from(done + kOutputs, kOutputs));
-  }
-}
-
-// A stretch of the weight stays in cache while the inputs pass over it, a few at a time.
+// The inputs pass over a stretch of the weight a few at a time, while that stays in cache.
 template <bool Pairs>
-void multiply_by_dots(int share, int shares, const Matrix& out, const Matrix& input,
-                      const Matrix& weight, const float* bias) {
-  const OwnedPanel widened(Pairs ? 0 : input.rows, input.columns);
-  if (!Pairs) read_rows(widened, input);
-  const int64_t groups = ceil_div(input.rows, kMostDotRows);
-  for_each_stretch(weight.rows, share, shares, [&](Range these, Range) {
-    const Matrix weights = weight.with_rows(these);
-    for (int64_t group = 0; group < groups; ++group) {
-      const Range rows = part_of(input.rows, 1, group, groups);
-      alignas(64) float sums[kMostDotRows * kOutputs];
-      if constexpr (Pairs) {
-        const Panel pairs = as_pairs(weights);
-        dot_products_of<true>(rows.count, +sums, as_pairs(input.with_rows(rows)), pairs.data,
-                              pairs.stride, these.count, input.columns / 2);
-      } else {
-        with_floats(weight.tensor, [&](const auto* data) {
-          dot_products_of<false>(rows.count, +sums, widened.from_row(rows.begin),
-                                 data + weights.offset, weight.stride, these.count, input.columns);
-        });
+class Dots {
+ public:
+  Dots(const Matrix& out, const Matrix& input)
+      : out_(out),
+        input_(input),
+        widened_(Pairs ? 0 : input.rows, input.columns),
+        groups_(ceil_div(input.rows, kMostDotRows)) {
+    if (!Pairs) read_rows(widened_, input);
+    // While memory is the limit, a load that misses L1 queues behind the prefetches. So a lone
+    // group takes the depth in parts that fit there.
+    const int64_t bytes = input.rows * input.columns * (Pairs ? 2 : 4);
+    parts_ = groups_ == 1 && bytes > kMostInputBytes ? ceil_div(bytes, kPartBytes) : 1;
+  }
+
+  void multiply_stretch(const Matrix& weight, Range these, const float* bias) const {
+    const int64_t item = item_size(weight.tensor.dtype), row = weight.stride * item;
+    const int64_t vec = kLanes * (Pairs ? 4 : item);
+    for (int64_t group = 0; group < groups_; ++group) {
+      const Range rows = part_of(input_.rows, 1, group, groups_);
+      const Fetching fetching = parts_ > 1
+                                    ? Fetching::down_rows(row, vec)
+                                    : Fetching::in_line(row, vec, these.count, group, groups_);
+      alignas(64) float sums[kMostDotRows * kOutputs], later[kMostDotRows * kOutputs];
+      for (int64_t part = 0; part < parts_; ++part) {
+        const Range inner = part_of(input_.columns, 2 * kLanes, part, parts_);
+        multiply_part(part ? later : sums, weight.with_rows(these), rows, inner, fetching);
+        for (int64_t r = 0; r < rows.count; ++r) {
+          add(sums + r * kOutputs, part ? later + r * kOutputs : bias + these.begin, these.count);
+        }
       }
-      for (int64_t row = 0; row < rows.count; ++row) {
-        add(sums + row * kOutputs, bias + these.begin, these.count);
-      }
-      write_rows(out.with_rows(rows).with_columns(these), {sums, kOutputs}, 1);
+      write_rows(out_.with_rows(rows).with_columns(these), {sums, kOutputs}, 1);
     }
-  });
-}
+  }
+
+ private:
+  void multiply_part(float* sums, const Matrix& stretch, Range rows, Range inner,
+                     const Fetching& fetching) const {
+    const Matrix weights = stretch.with_columns(inner);
+    if constexpr (Pairs) {
+      const Panel pairs = as_pairs(weights);
+      dot_products_of<true>(rows.count, sums, as_pairs(input_.with_rows(rows).with_columns(inner)),
+                            pairs.data, pairs.stride, weights.rows, inner.count / 2, fetching);
+    } else {
+      const Panel inputs{widened_.row(rows.begin) + inner.begin, widened_.stride};
+      with_floats(weights.tensor, [&](const auto* data) {
+        dot_products_of<false>(rows.count, sums, inputs, data + weights.offset, weights.stride,
+                               weights.rows, inner.count, fetching);
+      });
+    }
+  }
+
+  const Matrix out_, input_;
+  const OwnedPanel widened_;
+  const int64_t groups_;
+  int64_t parts_;
+};
 
 // The transposed product: weights are broadcast, and the lanes are input rows.
-void multiply_by_tiles(int share, int shares, const Matrix& out, const Matrix& input,
-                       const Matrix& weight, const float* bias) {
-  const int64_t depth = input.columns, vecs = ceil_div(input.rows, kLanes);
-  const bool is_staged = weight.tensor.dtype != DType::kFloat32;
-  const OwnedPanel inputs(depth, input.rows), sums(kOutputs, input.rows);
-  const OwnedPanel staged(is_staged ? kOutputs : 0, depth);
-  read_transposed(inputs, input);
-  for_each_stretch(weight.rows, share, shares, [&](Range these, Range next) {
+class Tiles {
+ public:
+  Tiles(const Matrix& out, const Matrix& input)
+      : out_(out),
+        depth_(input.columns),
+        vecs_(ceil_div(input.rows, kLanes)),
+        is_staged_(input.tensor.dtype != DType::kFloat32),
+        inputs_(depth_, input.rows),
+        sums_(kOutputs, input.rows),
+        staged_(is_staged_ && vecs_ ? kOutputs : 0, depth_) {
+    read_transposed(inputs_, input);
+  }
+
+  void multiply_stretch(const Matrix& weight, Range these, Range next, const float* bias) const {
+    if (vecs_ == 0) return;
     const Matrix rows = weight.with_rows(these);
-    if (is_staged) read_rows(staged, rows);
+    if (is_staged_) read_rows(staged_, rows);
     const Panel weights =
-        is_staged ? Panel(staged) : Panel{weight.tensor.as<float>() + rows.offset, rows.stride};
-    Lookahead ahead(ceil_div(vecs, kTileVecs));
+        is_staged_ ? Panel(staged_) : Panel{weight.tensor.as<float>() + rows.offset, rows.stride};
+    Lookahead ahead(ceil_div(vecs_, kTileVecs));
     expect(ahead, weight.with_rows(next));
     for (int64_t n = 0; n < these.count; ++n) {
-      fill(sums.row(n), vecs * kLanes, bias[these.begin + n]);
+      fill(sums_.row(n), vecs_ * kLanes, bias[these.begin + n]);
     }
-    for (int64_t k = 0; k < depth; k += kDepth) {
-      multiply<false>(sums, {weights.data + k, weights.stride, 1}, inputs.from_row(k), these.count,
-                      vecs, std::min<int64_t>(kDepth, depth - k), Update::add(), ahead);
+    for (int64_t k = 0; k < depth_; k += kDepth) {
+      multiply<false>(sums_, {weights.data + k, weights.stride, 1}, inputs_.from_row(k),
+                      these.count, vecs_, std::min<int64_t>(kDepth, depth_ - k), Update::add(),
+                      ahead);
     }
-    write_transposed(out.with_columns(these), sums, nullptr);
-  });
+    write_transposed(out_.with_columns(these), sums_, nullptr);
+  }
+
+ private:
+  const Matrix out_;
+  const int64_t depth_, vecs_;
+  const bool is_staged_;
+  const OwnedPanel inputs_, sums_, staged_;
+};
+
+// Dots take the rest, which would leave much of a vector idle.
+int64_t rows_for_tiles(const Matrix& input) {
+  const int64_t rest = input.rows % kLanes;
+  const bool is_small = input.rows * input.columns * 4 <= kMostInputBytes;
+  if (input.rows <= std::max(kMostDotRows, is_small ? kLanes * 3 / 4 : 0)) return 0;
+  return rest <= kLanes / 2 ? input.rows - rest : input.rows;
+}
+
+// For a weight whose rows run along the depth.
+template <bool Pairs>
+void multiply_by_stretches(int share, int shares, const Matrix& out, const Matrix& input,
+                           const Matrix& weight, const float* bias) {
+  const int64_t tiled = Pairs ? 0 : rows_for_tiles(input);
+  const Range first{0, tiled}, second{tiled, input.rows - tiled};
+  const Tiles tiles(out.with_rows(first), input.with_rows(first));
+  const Dots<Pairs> dots(out.with_rows(second), input.with_rows(second));
+  const Range mine = part_of(weight.rows, 16, share, shares);  // whole cache lines of output
+  const int64_t stretch =
+      kOutputs * weight.columns * item_size(weight.tensor.dtype) > kMostStretchBytes ? 16
+                                                                                     : kOutputs;
+  for (int64_t done = 0; done < mine.count; done += stretch) {
+    const Range these = mine.from(done, stretch);
+    tiles.multiply_stretch(weight, these, mine.from(done + stretch, stretch), bias);
+    dots.multiply_stretch(weight, these, bias);
+  }
 }
 
 // sums (rows x outputs) += inputs (rows x Streams) @ weight (Streams x outputs).
@@ -208,10 +288,9 @@ void multiply_few_rows(int threads, const Matrix& out, const Matrix& input, cons
   const int64_t cost = weight.rows * weight.columns * (1 + input.rows / 8) / 2;
   const int shares = threads_for(threads, ceil_div(out.columns, kOutputs), cost);
   const bool is_paired = has_whole_pairs(input) && has_whole_pairs(weight);
-  const auto run = !is_transposed               ? multiply_by_streams
-                   : is_paired                  ? multiply_by_dots<kHasPairs>
-                   : input.rows <= kMostDotRows ? multiply_by_dots<false>
-                                                : multiply_by_tiles;
+  const auto run = !is_transposed ? multiply_by_streams
+                   : is_paired    ? multiply_by_stretches<kHasPairs>
+                                  : multiply_by_stretches<false>;
   in_parallel(shares, [&](int share) { run(share, shares, out, input, weight, bias); });
 }
 

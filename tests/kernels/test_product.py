@@ -5,13 +5,13 @@ import itertools
 import pytest
 import torch
 
-from transformer_kernels.backends import products
+from transformer_kernels.backends import load, products
 
 from ..support.accuracy import array, assert_accurate
 
 # (rows, depth, columns): few rows by dots and by tiles, then several blocks, slabs and tasks.
 SHAPES = [(1, 1, 1), (7, 33, 101), (2, 19, 4208), (40, 130, 150)]
-SHAPES += [(101, 70, 64), (70, 531, 83), (66, 9, 4200)]
+SHAPES += [(101, 70, 64), (70, 531, 83), (66, 9, 4200), (20, 1100, 50), (5, 2700, 53)]
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,20 @@ def test_few_rows_that_are_read_as_pairs(dtype, rows):
     assert_accurate(products.product("cpp", left, weight.t(), bias), plain, exact)
 
 
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(5, 70, 33), (70, 64, 96), (67, 600, 83)])
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_with_an_activation(dtype, rows, depth, columns, activation):
+    left, weight = torch.randn(rows, depth, dtype=dtype), torch.randn(columns, depth, dtype=dtype)
+    bias, out = (
+        torch.randn(columns, dtype=dtype),
+        torch.full((rows, columns), torch.nan, dtype=dtype),
+    )
+    function = getattr(torch.nn.functional, activation)
+    load("cpp").activated_product(out, left, weight.t(), bias, activation)
+    exact = function(torch.addmm(bias.double(), left.double(), weight.double().t()))
+    assert_accurate(out, function(torch.addmm(bias, left, weight.t())), array(exact))
+
+
 @pytest.mark.parametrize("columns", [32, 37])
 def test_adding_to_float32(dtype, columns):
     total, left, right = torch.randn(60, columns), torch.randn(600, 60), torch.randn(600, columns)
@@ -64,3 +78,12 @@ def test_many_rows_and_expanded_operands():
     torch.testing.assert_close(products.product("cpp", left, right), left @ right)
     left, right = left[:1].expand(70, -1), torch.randn(8, 1).expand(-1, 20)
     torch.testing.assert_close(products.product("cpp", left, right), left @ right)
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(5, 2700), (13, 2200), (61, 70), (61, 1030)])
+def test_dense_operands_in_every_layout(dtype, rows, depth):
+    """These are read as pairs where they lie, and the deep ones in parts."""
+    left, right = torch.randn(rows, depth, dtype=dtype), torch.randn(depth, 70, dtype=dtype)
+    exact = array(left) @ array(right)
+    for a, b in itertools.product(*([x, x.t().contiguous().t()] for x in (left, right))):
+        assert_accurate(products.product("cpp", a, b), a @ b, exact)

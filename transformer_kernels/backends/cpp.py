@@ -9,6 +9,7 @@ from .interface import Decode
 
 extension = importlib.import_module("transformer_kernels._C")
 
+activated_product = extension.activated_product
 activation_backward = extension.activation_backward
 activation_forward = extension.activation_forward
 attention_backward = extension.attention_backward

@@ -124,6 +124,15 @@ def product(
     return out
 
 
+def activated_product(
+    out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None, activation: str
+) -> None:
+    """As the extension's kernel of this name, for sizes at which torch's product is faster."""
+    product("cpp", left, right, bias, out)
+    if activation != "identity":
+        load("cpp").activation_forward(out, out, None, None, 0.0, activation)
+
+
 def add_product(backend: str, total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`, where `total` is contiguous float32."""
     product(backend, left, right, None, total, accumulates=True)

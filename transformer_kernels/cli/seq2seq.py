@@ -23,7 +23,6 @@ EXTRA_MODULES = (
     "rouge_score",
     "regex",
     "matplotlib",
-    "tqdm",
     "transformers",
 )
 _MODEL_HELP = "a folder that train wrote, or a Hugging Face encoder-decoder's name or folder"

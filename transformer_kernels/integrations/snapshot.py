@@ -1,7 +1,9 @@
 """Tells, in a few calls that loop in C, whether anything about some modules has changed."""
 
 from collections.abc import Sequence
+from itertools import chain
 from operator import attrgetter, is_
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,8 +11,6 @@ from ..backends.torch_internals import registries_of
 from ..ops.int8_weight import Int8Weight
 
 _FORWARD, _DTYPE = attrgetter("forward"), attrgetter("dtype")
-# What every module has, and no call reads.
-_UNREAD = [name for name in vars(nn.Module()) if "state_dict" in name or "buffers" in name]
 
 
 class Snapshot:
@@ -24,20 +24,22 @@ class Snapshot:
         self.types = list(map(type, self.modules))
         self.classes = list(set(self.types))
         self.forwards = list(map(_FORWARD, self.classes))
-        self.dicts = [d for module in self.modules for d in (vars(module), *registries_of(module))]
         parameters = [weight for root in roots for weight in root.parameters()]
-        self.dicts += [vars(weight) for weight in parameters if type(weight) is Int8Weight]
-        self.sizes = list(map(len, self.dicts))
-        entries = [(d, k, v) for d in self.dicts for k, v in d.items() if k not in _UNREAD]
-        self.holders, self.keys, self.values = zip(*entries, strict=True)
+        dicts = [d for module in self.modules for d in (vars(module), *registries_of(module))]
+        dicts += [vars(weight) for weight in parameters if type(weight) is Int8Weight]
+        self.empty = [each for each in dicts if not each]
+        self.views = [each.values() for each in dicts if each]  # these follow their dicts
+        self.values: list[Any] = list(chain.from_iterable(self.views))
         self.floats = [weight for weight in parameters if type(weight) is not Int8Weight]
         self.aliases = [weight.detach() for weight in self.floats]
         self.dtypes = list(map(_DTYPE, self.floats))
 
     def is_current(self) -> bool:
+        values = list(chain.from_iterable(self.views))
         return (
-            list(map(len, self.dicts)) == self.sizes
-            and all(map(is_, map(dict.get, self.holders, self.keys), self.values))
+            not any(self.empty)
+            and len(values) == len(self.values)
+            and all(map(is_, values, self.values))
             and list(map(type, self.modules)) == self.types
             and list(map(_FORWARD, self.classes)) == self.forwards
             and list(map(_DTYPE, self.floats)) == self.dtypes

@@ -46,8 +46,8 @@ class _Recording:
     def add(self, kernel: str, *args: Any) -> None:
         self.launches.append((_Kernel(kernel), *args))
 
-    def add_product(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
-        self.launches.append((_Product(*right.shape), out, left, right, bias, False))
+    def add_product(self, out: Tensor, left: Tensor, right: Tensor, *rest: Any) -> None:
+        self.launches.append((_Product(*right.shape), out, left, right, *rest))
 
 
 def is_suited(input: Tensor) -> bool:
@@ -143,7 +143,7 @@ class Encoder:
                 table[index] = getattr(kernels, entry.name)
             else:
                 is_ours = products.extension_is_faster(rows, entry.depth, entry.columns, self.dtype)
-                table[index] = kernels.product if is_ours else _library_product
+                table[index] = (kernels if is_ours else products).activated_product
         for first, branch, matrices in self._attentions:
             branch = branch._replace(visibility=seen)
             if not attention_fits(branch, input, False):
@@ -152,10 +152,6 @@ class Encoder:
         for kernel, arguments in self._launches:
             table[kernel](*arguments(table))
         return table[self._out].view(shape)
-
-
-def _library_product(out: Tensor, left: Tensor, right: Tensor, bias: Any, _: bool) -> None:
-    products.product("cpp", left, right, bias, out)
 
 
 def _shared_buffers(

@@ -37,11 +37,14 @@ class Launches:
             self._runs.append(self._open.run)
         getattr(self._open, kernel)(*args)
 
-    def add_product(self, out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
+    def add_product(self, out: Tensor, left: Tensor, right: Tensor, *rest: Any) -> None:
+        """The arguments are those of `products.activated_product`."""
         if products.extension_is_faster(len(left), len(right), right.size(1), left.dtype):
-            self.add("product", out, left, right, bias, False)
+            self.add("activated_product", out, left, right, *rest)
         else:
-            self._runs.append(functools.partial(products.product, "cpp", left, right, bias, out))
+            self._runs.append(
+                functools.partial(products.activated_product, out, left, right, *rest)
+            )
             self._open = None
 
     def run(self) -> None:

@@ -78,12 +78,12 @@ class Prepared(Immediate):
         activation: Any = None,
     ) -> Tensor:
         out = input.new_empty(input.size(0), weight.size(0))
+        fused, activation = (None, activation) if adapter else (activation, None)
         if isinstance(weight, Int8Weight):
-            fused, activation = (None, activation) if adapter else (activation, None)
             operands = input, weight.codes, weight.scales, bias
             self.launches.add("int8_linear", out, *operands, fused or "identity")
         else:
-            self.launches.add_product(out, input, weight.t(), bias)
+            self.launches.add_product(out, input, weight.t(), bias, fused or "identity")
         if adapter is not None:
             low = self.linear(input, adapter.down.to(input.dtype), None)
             added = self.linear(low, (adapter.up * adapter.scale).to(input.dtype), None)

@@ -129,5 +129,9 @@ def redirect(name, monkeypatch):
 
         monkeypatch.setattr(cpp, "decode_attention", decode)
         return
-    for kernel in ("product", *(kernel for kernel in vars(Kernels) if not kernel.startswith("_"))):
+    for kernel in (
+        "product",
+        "activated_product",
+        *(kernel for kernel in vars(Kernels) if not kernel.startswith("_")),
+    ):
         monkeypatch.setattr(cpp, kernel, functools.partial(_call, name, kernel))

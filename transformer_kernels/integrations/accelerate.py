@@ -11,7 +11,7 @@ from torch import nn
 from ..nn import override
 from ..nn.drop_in import REPLACEMENTS, added_attributes
 from ..nn.stacks import Layers
-from ..ops import kept_decoders
+from ..ops import heap_anchor, kept_decoders
 from . import kept_encoders, sdpa
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -93,6 +93,7 @@ def restore(model: Model) -> Model:
         override.remove(module)
         kept_decoders.forget(module)
         kept_encoders.forget(module)
+    heap_anchor.release()
     return model
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..backends import load, thread
 from ..backends.products import add_product, product, wide_product
+from . import heap_anchor
 from .block_attention import attention_backward
 from .block_feed_forward import activation_backward, gate_backward
 from .block_low_rank import LowRankBackward
@@ -108,6 +109,8 @@ def _gradients(
         else:
             grads.append(parameter.new_empty(parameter.shape))
     grad_weights, grad_biases = grads[:count], grads[count:]
+    if backend == "cpp":
+        heap_anchor.offer(branch.weights, grad_weights)
     grad_hidden, hidden = product(backend, grad_branch, weights.pop()), kept.hidden
     if adapter := low_rank(count - 1, grad_branch):
         adapter.add_to_input(grad_hidden)

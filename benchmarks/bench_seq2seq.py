@@ -1,5 +1,6 @@
 """`Seq2SeqTransformer`: generation, the forward pass, and the default training step."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -10,7 +11,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from transformer_kernels import reference
+from transformer_kernels import quantize, reference
 from transformer_kernels.bench.gpu_peers import optional
 from transformer_kernels.bench.inputs import F32, arrays, main_dtype, padding_mask
 from transformer_kernels.bench.timing import EAGER, HUGGING_FACE, NUMPY, OURS
@@ -24,6 +25,7 @@ from .harness.comparison import Comparison
 from .stock_seq2seq import StockSeq2Seq, as_marian, save_for_ctranslate2
 
 VOCABULARY, SOURCE_LENGTH, NEW_TOKENS = 10_000, 20, 24
+SEARCHES = [(n, beams, is_int8) for is_int8 in (False, True) for n in (1, 32) for beams in (1, 5)]
 
 
 @pytest.fixture
@@ -33,19 +35,20 @@ def stack() -> Iterator[ExitStack]:
 
 
 @heading("generation, 512 wide, 6 + 6 layers")
-@sizes("batch, beams", [(1, 1)], [(1, 5), (32, 1), (32, 5)])
+@sizes("batch, beams, is_int8", SEARCHES[:1], SEARCHES[1:])
 def bench_generation(
-    compare: Comparison, stack: ExitStack, tmp_path: Path, batch: int, beams: int
+    compare: Comparison, stack: ExitStack, tmp_path: Path, batch: int, beams: int, is_int8: bool
 ) -> None:
     """Random weights, and a fixed number of new tokens, so that every contender does equal work."""
     dtype = main_dtype(compare.device)
     model = Seq2SeqTransformer(VOCABULARY, VOCABULARY, norm_first=False, positions="concatenated")
     model = model.to(compare.device, dtype).eval()
     source = torch.randint(3, VOCABULARY, (batch, SOURCE_LENGTH), device=compare.device)
-    calls: dict[str, Any] = {OURS: partial(model.generate, source, NEW_TOKENS, NEW_TOKENS, beams)}
-    if beams == 1:
+    ours = quantize(copy.deepcopy(model)) if is_int8 else model
+    calls: dict[str, Any] = {OURS: partial(ours.generate, source, NEW_TOKENS, NEW_TOKENS, beams)}
+    if beams == 1 and not is_int8:
         calls[EAGER] = partial(StockSeq2Seq(model).eval().greedy, source, NEW_TOKENS)
-    if optional("transformers"):
+    if optional("transformers") and not is_int8:
         marian, lengths = (
             as_marian(model),
             {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS},
@@ -55,8 +58,9 @@ def bench_generation(
         )[:, 1:]
     if optional("ctranslate2") and not compare.on_gpu:
         save_for_ctranslate2(model, tmp_path)
+        kind = "int8" if is_int8 else "float32"
         translate = stack.enter_context(
-            ctranslate2_process.translator(tmp_path, torch.get_num_threads())
+            ctranslate2_process.translator(tmp_path, torch.get_num_threads(), kind)
         )
         options = {
             "beam_size": beams,
@@ -64,7 +68,7 @@ def bench_generation(
             "max_decoding_length": NEW_TOKENS,
             "suppress_sequences": [["0"], ["1"]],
         }
-        calls["CTranslate2"] = lambda: torch.tensor(translate(source.tolist(), **options))
+        calls[f"CTranslate2 {kind}"] = lambda: torch.tensor(translate(source.tolist(), **options))
 
     @torch.no_grad()
     def likelihood(call: Any) -> Tensor:
@@ -80,11 +84,11 @@ def bench_generation(
     encoding = layer_flops(model.encoder, 1) / 6 + once
     flops = 2 * batch * (weights * (1 + beams * (NEW_TOKENS - 1)) + encoding * SOURCE_LENGTH)
     compare(
-        f"batch {batch}, {beams} beam{'s' * (beams > 1)}, {NEW_TOKENS} tokens",
+        f"batch {batch}, {beams} beam{'s' * (beams > 1)}, {NEW_TOKENS} tokens{', int8' * is_int8}",
         calls,
         dtype,
         flops=flops,
-        bytes_moved=int(weights * dtype.itemsize),
+        bytes_moved=int(weights * (1 if is_int8 else dtype.itemsize)),
         passes=NEW_TOKENS,
         checked={name: partial(likelihood, call) for name, call in calls.items()},
         memory=False,

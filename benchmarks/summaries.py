@@ -19,7 +19,9 @@ def main(folder: str, data: str, source_field: str, target_field: str) -> None:
             re.split(r"(?<=[.!?])\s", line.text, maxsplit=1)[0] for line in documents
         ],
         folder: Translator.load(folder).summarize(documents, truncate=True),
-        "T5-small": Translator.load("google-t5/t5-small").summarize(documents, truncate=True),
+        "T5-small, greedy": Translator.load("google-t5/t5-small").summarize(
+            documents, truncate=True, num_beams=1, max_new_tokens=64
+        ),
     }
     for name, found in summaries.items():
         rouges = [f"{k} {v:.1f}" for k, v in score(found, pairs).items() if k.startswith("ROUGE")]

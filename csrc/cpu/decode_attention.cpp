@@ -6,8 +6,8 @@
 namespace tk::TK_ISA {
 namespace {
 
-// From this many queries to a key head, products across the queries beat one query at a time.
-constexpr int64_t kFewestStacked = kLanes == 16 ? 5 : 4;
+// From this many queries to a key head, products across the queries beat dot products.
+constexpr int64_t kFewestStacked = kLanes == 16 ? 28 : 12;
 
 template <class T>
 T* vector_at(const Tensor& tensor, int64_t batch, int64_t head, int64_t position = 0) {
@@ -136,7 +136,7 @@ void decode_units(int threads, const Tensor& out, const Decode& call) {
 template <class T>
 void attend_unit(Queries& queries, const Tensor& out, const Attention& call, const Sequence& s,
                  int64_t kv_head) {
-  const int64_t group = call.query.size(1) / call.key.size(1);
+  const int64_t group = call.query.size(1) / call.key.size(1), slots = group * s.queries;
   const auto for_each_query = [&](auto body) {
     for (int64_t g = 0, slot = 0; g < group; ++g) {
       for (int64_t query = 0; query < s.queries; ++query) body(slot++, kv_head * group + g, query);
@@ -154,14 +154,18 @@ void attend_unit(Queries& queries, const Tensor& out, const Attention& call, con
       list.values[list.count] = vector_at<T>(call.value, s.batch, kv_head, s.first_key + key);
     }
     list.to_next = first + kKeyTile < end ? kKeyTile * call.key.stride(2) : call.key.stride(1);
-    if (list.count > 0) {
-      for_each_query([&](int64_t slot, int64_t head, int64_t query) {
-        alignas(64) float bias[kKeyTile];
-        Scorer::read_bias(bias, call, s, head, query, {first, list.count});
-        const auto is_hidden = [](float value) { return value == -kInfinity; };
-        if (!std::all_of(bias, bias + list.count, is_hidden)) queries.attend(slot, list, bias);
-      });
+    const auto read_bias = [&](int64_t slot, float* bias) {
+      Scorer::read_bias(bias, call, s, kv_head * group + slot / s.queries, slot % s.queries,
+                        {first, list.count});
+      return bias;
+    };
+    bool is_seen = false;
+    for (int64_t slot = 0; slot < slots && list.count > 0 && !is_seen; ++slot) {
+      alignas(64) float bias[kKeyTile];
+      read_bias(slot, bias);
+      is_seen = std::any_of(bias, bias + list.count, [](float x) { return x != -kInfinity; });
     }
+    if (is_seen) queries.attend_all(slots, list, read_bias);
     first += std::max(1, list.count);
   }
   for_each_query([&](int64_t slot, int64_t head, int64_t query) {

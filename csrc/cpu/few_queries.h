@@ -38,43 +38,14 @@ class Queries {
     row_max_[slot] = sink, row_sum_[slot] = sink != -kInfinity;
   }
 
-  // `bias`, if given, has an entry for each key of the list.
-  template <class T>
-  void attend(int64_t slot, const KeyList<T>& list, const float* bias) {
-    alignas(64) float scores[kKeyTile];
-    const float old_max = row_max_[slot];
-    const float row_max =
-        std::max(old_max, reduce_max(list.count, [&](int64_t i, auto part) TK_LAMBDA {
-                   Vec score = dot_products(queries_.row(slot), list, i) * scale_;
-                   if (softcap_) score = tanh(score / softcap_) * softcap_;
-                   if (bias) score = add_bias(score, load(bias + i, part));
-                   store(scores + i, score);
-                   return score;
-                 }));
-    const Vec base = finite_or_zero(splat(row_max)), factor = exp(old_max - base);
-    row_max_[slot] = row_max;
-    row_sum_[slot] =
-        row_sum_[slot] * factor[0] + reduce_sum(list.count, [&](int64_t i, auto) TK_LAMBDA {
-          store(scores + i, exp(load(scores + i) - base));
-          return load(scores + i);
-        });
-    int64_t i = 0;
-    for (; i + 8 * kLanes <= value_dim_; i += 8 * kLanes)
-      add_values<8>(slot, list, scores, factor, i, Whole{});
-    for (; i + 4 * kLanes <= value_dim_; i += 4 * kLanes)
-      add_values<4>(slot, list, scores, factor, i, Whole{});
-    for (; i + 2 * kLanes <= value_dim_; i += 2 * kLanes)
-      add_values<2>(slot, list, scores, factor, i, Whole{});
-    for_each_vec(value_dim_ - i, [&](int64_t rest, auto part) {
-      add_values<1>(slot, list, scores, factor, i + rest, part);
-    });
-  }
-
   // `read_bias(slot, to)` fills `to` and returns it, or returns null if the slot has no bias.
   template <class T, class ReadBias>
   void attend_all(int64_t slots, const KeyList<T>& list, ReadBias read_bias) {
-    alignas(64) float bias[kKeyTile];
-    for (int64_t slot = 0; slot < slots; ++slot) attend(slot, list, read_bias(slot, bias));
+    const int64_t groups = ceil_div(slots, kMostTogether);
+    for (int64_t group = 0; group < groups; ++group) {
+      const Range these = part_of(slots, 1, group, groups);
+      attend_together<kMostTogether>(these.begin, these.count, list, group == 0, read_bias);
+    }
   }
 
   void finish(int64_t slot, const Matrix& out) const {
@@ -82,37 +53,99 @@ class Queries {
   }
 
  private:
-  // Lane l is the query's product with key `first + l`, or zero past the list.
-  template <class T>
-  TK_INLINE Vec dot_products(const float* query, const KeyList<T>& list, int64_t first) const {
-    Vec sums[kLanes] = {};
-    TK_UNROLL for (int l = 0; l < kLanes; ++l) {
-      if (first + l >= list.count) break;
-      const T *key = list.keys[first + l], *value = list.values[first + l];
-      for_each_vec(dim_, [&](int64_t i, auto part)
-                             TK_LAMBDA { sums[l] += load(query + i) * load(key + i, part); });
-      prefetch(value, value_dim_);
+  // Queries that share each load of a key or value, with four vectors of sums apiece.
+  static constexpr int kMostTogether = kRegisters == 16 ? 2 : 5;
+  using Scores = float[kKeyTile];
+
+  template <int Count, class T, class ReadBias>
+  void attend_together(int64_t first, int64_t count, const KeyList<T>& list, bool fetches,
+                       ReadBias read_bias) {
+    if constexpr (Count > 1) {
+      if (count < Count) return attend_together<Count - 1>(first, count, list, fetches, read_bias);
     }
-    transpose(sums);
-    TK_UNROLL for (int step = kLanes / 2; step > 0; step /= 2) {
-      TK_UNROLL for (int l = 0; l < step; ++l) sums[l] += sums[l + step];
+    alignas(64) Scores scores[Count], bias;
+    float factors[Count];
+    dot_products<Count>(scores, queries_.from_row(first), list, fetches);
+    for (int q = 0; q < Count; ++q) {
+      factors[q] = exponentiate(first + q, scores[q], list.count, read_bias(first + q, bias));
     }
-    return sums[0];
+    const auto add = [&]<int Vecs>(int64_t column, auto part) TK_LAMBDA {
+      add_values<Count, Vecs>(acc_.from_row(first), list, scores, factors, column, part,
+                              fetches && column == 0);
+    };
+    constexpr int kWidest = Count == 1 ? 8 : 4;
+    int64_t i = 0;
+    for (; i + kWidest * kLanes <= value_dim_; i += kWidest * kLanes)
+      add.template operator()<kWidest>(i, Whole{});
+    for (; i + kWidest / 2 * kLanes <= value_dim_; i += kWidest / 2 * kLanes)
+      add.template operator()<kWidest / 2>(i, Whole{});
+    for_each_vec(value_dim_ - i,
+                 [&](int64_t rest, auto part) { add.template operator()<1>(i + rest, part); });
   }
 
-  template <int Vecs, class T, class Part>
-  TK_INLINE void add_values(int64_t slot, const KeyList<T>& list, const float* weights, Vec factor,
-                            int64_t column, Part part) {
-    Vec sums[Vecs] = {};
-    for (int key = 0; key < list.count; ++key) {
-      const T* value = list.values[key] + column;
-      if (column == 0) prefetch(list.keys[key] + list.to_next, dim_);
-      TK_UNROLL for (int v = 0; v < Vecs; ++v) sums[v] +=
-          weights[key] * load(value + v * kLanes, part);
+  template <int Count, class T>
+  TK_INLINE void dot_products(Scores* scores, Panel queries, const KeyList<T>& list,
+                              bool fetches) const {
+    for (int first = 0; first < list.count; first += 4) {
+      const T* keys[4];
+      TK_UNROLL for (int k = 0; k < 4; ++k) {
+        const int key = std::min(first + k, list.count - 1);
+        keys[k] = list.keys[key];
+        if (fetches) prefetch(list.values[key], value_dim_);
+      }
+      Vec sums[Count][4] = {};
+      for_each_vec(dim_, [&](int64_t i, auto part) TK_LAMBDA {
+        Vec loaded[4];
+        TK_UNROLL for (int k = 0; k < 4; ++k) loaded[k] = load(keys[k] + i, part);
+        TK_UNROLL for (int q = 0; q < Count; ++q) {
+          const Vec query = load(queries.row(q) + i);
+          TK_UNROLL for (int k = 0; k < 4; ++k) sums[q][k] += query * loaded[k];
+        }
+      });
+      TK_UNROLL for (int q = 0; q < Count; ++q) {
+        const Vec totals = sums_of_four(sums[q]);
+        std::memcpy(scores[q] + first, &totals, 4 * sizeof(float));
+      }
     }
-    float* to = acc_.row(slot) + column;
-    TK_UNROLL for (int v = 0; v < Vecs; ++v)
-        store(to + v * kLanes, load(to + v * kLanes) * factor + sums[v]);
+  }
+
+  // One step of the online softmax. Returns what the earlier sums must be scaled by.
+  float exponentiate(int64_t slot, float* scores, int count, const float* bias) {
+    const float old_max = row_max_[slot];
+    const float row_max = std::max(old_max, reduce_max(count, [&](int64_t i, auto part) TK_LAMBDA {
+                                     Vec score = load(scores + i, part) * scale_;
+                                     if (softcap_) score = tanh(score / softcap_) * softcap_;
+                                     if (bias) score = add_bias(score, load(bias + i, part));
+                                     store(scores + i, score);
+                                     return score;
+                                   }));
+    const Vec base = finite_or_zero(splat(row_max));
+    const float factor = exp(old_max - base)[0];
+    row_max_[slot] = row_max;
+    row_sum_[slot] = row_sum_[slot] * factor + reduce_sum(count, [&](int64_t i, auto) TK_LAMBDA {
+                       store(scores + i, exp(load(scores + i) - base));
+                       return load(scores + i);
+                     });
+    return factor;
+  }
+
+  template <int Count, int Vecs, class T, class Part>
+  TK_INLINE void add_values(Panel acc, const KeyList<T>& list, const Scores* weights,
+                            const float* factors, int64_t column, Part part, bool fetches) const {
+    Vec sums[Count][Vecs] = {};
+    for (int key = 0; key < list.count; ++key) {
+      if (fetches) prefetch(list.keys[key] + list.to_next, dim_);
+      TK_UNROLL for (int v = 0; v < Vecs; ++v) {
+        const Vec value = load(list.values[key] + column + v * kLanes, part);
+        TK_UNROLL for (int q = 0; q < Count; ++q) sums[q][v] += weights[q][key] * value;
+      }
+    }
+    TK_UNROLL for (int q = 0; q < Count; ++q) {
+      TK_UNROLL for (int v = 0; v < Vecs; ++v) {
+        float* to = acc.row(q) + column + v * kLanes;
+        store(to, load(to) * factors[q] + sums[q][v]);
+      }
+    }
   }
 
   const int64_t dim_, value_dim_;

@@ -25,28 +25,16 @@ TK_INLINE Vec in_register(Vec value) {
   return value;
 }
 
-// The first four lanes receive the sums of these vectors, in a third of the steps of four sums.
-TK_INLINE Vec sums_of_four(const Vec (&four)[4]) {
-  const auto fold = []<int Run>(Vec a, Vec b) TK_LAMBDA {
-    return shuffle<Interleave<Run, 4, 0>>(a, b) + shuffle<Interleave<Run, 4, 1>>(a, b);
-  };
-  Vec sums = fold.operator()<2>(fold.operator()<1>(four[0], four[1]),
-                                fold.operator()<1>(four[2], four[3]));
-  if constexpr (kLanes >= 16) sums += shuffle<Partner<8 % kLanes>>(sums, sums);
-  if constexpr (kLanes >= 8) sums += shuffle<Partner<4 % kLanes>>(sums, sums);
-  return sums;
-}
-
 // Where `dot_products` fetches later weights, in bytes.
 struct Fetching {
   int64_t start, by_output;  // from the weight's first element
   int64_t by_row, by_vec;    // among the rows that are read together; zero `by_vec` goes on in line
 
-  // In the order of the addresses, which memory serves fastest. Each of several groups of inputs
-  // fetches its part of the next stretch, so that memory does not idle while the later ones run.
-  static Fetching in_line(int64_t row, int64_t vec, int64_t outputs, int group, int groups) {
-    const int64_t next = groups == 1 ? 4 * row + kBytesAhead : outputs * row;
-    return {next + next * group / groups, row / groups, vec / groups, 0};
+  // In the order of the addresses, which memory serves fastest.
+  static Fetching in_line(int64_t row, int64_t vec) { return {4 * row + kBytesAhead, row, vec, 0}; }
+  // Each pass over a stretch fetches its share of the next, so that memory never idles.
+  static Fetching next_stretch(int64_t row, int64_t step, int64_t outputs, int pass, int passes) {
+    return {outputs * row * (passes + pass) / passes, row / passes, step, 0};
   }
   // For a part of the depth.
   static Fetching down_rows(int64_t row, int64_t vec) { return {6 * row, row, row, vec}; }
@@ -119,10 +107,11 @@ class Dots {
         widened_(Pairs ? 0 : input.rows, input.columns),
         groups_(ceil_div(input.rows, kMostDotRows)) {
     if (!Pairs) read_rows(widened_, input);
-    // While memory is the limit, a load that misses L1 queues behind the prefetches. So a lone
+    // While memory is the limit, a load that misses L1 queues behind the prefetches. So a
     // group takes the depth in parts that fit there.
-    const int64_t bytes = input.rows * input.columns * (Pairs ? 2 : 4);
-    parts_ = groups_ == 1 && bytes > kMostInputBytes ? ceil_div(bytes, kPartBytes) : 1;
+    const int64_t bytes =
+        std::min<int64_t>(input.rows, kMostDotRows) * input.columns * (Pairs ? 2 : 4);
+    parts_ = bytes > kMostInputBytes ? ceil_div(bytes, kPartBytes) : 1;
   }
 
   void multiply_stretch(const Matrix& weight, Range these, const float* bias) const {
@@ -130,12 +119,14 @@ class Dots {
     const int64_t vec = kLanes * (Pairs ? 4 : item);
     for (int64_t group = 0; group < groups_; ++group) {
       const Range rows = part_of(input_.rows, 1, group, groups_);
-      const Fetching fetching = parts_ > 1
-                                    ? Fetching::down_rows(row, vec)
-                                    : Fetching::in_line(row, vec, these.count, group, groups_);
       alignas(64) float sums[kMostDotRows * kOutputs], later[kMostDotRows * kOutputs];
       for (int64_t part = 0; part < parts_; ++part) {
         const Range inner = part_of(input_.columns, 2 * kLanes, part, parts_);
+        const Fetching fetching =
+            groups_ > 1  ? Fetching::next_stretch(row, vec / groups_, these.count,
+                                                  group * parts_ + part, groups_ * parts_)
+            : parts_ > 1 ? Fetching::down_rows(row, vec)
+                         : Fetching::in_line(row, vec);
         multiply_part(part ? later : sums, weight.with_rows(these), rows, inner, fetching);
         for (int64_t r = 0; r < rows.count; ++r) {
           add(sums + r * kOutputs, part ? later + r * kOutputs : bias + these.begin, these.count);
@@ -212,7 +203,7 @@ class Tiles {
 int64_t rows_for_tiles(const Matrix& input) {
   const int64_t rest = input.rows % kLanes;
   const bool is_small = input.rows * input.columns * 4 <= kMostInputBytes;
-  if (input.rows <= std::max(kMostDotRows, is_small ? kLanes * 3 / 4 : 0)) return 0;
+  if (input.rows <= std::max(8, is_small ? kLanes * 3 / 4 : 0)) return 0;
   return rest <= kLanes / 2 ? input.rows - rest : input.rows;
 }
 

@@ -337,4 +337,16 @@ TK_INLINE float max_of(Vec value) {
   return reduce(value, [](Vec a, Vec b) TK_LAMBDA { return max(a, b); });
 }
 
+// The first four lanes receive the sums of these vectors, in a third of the steps of four sums.
+TK_INLINE Vec sums_of_four(const Vec (&four)[4]) {
+  const auto fold = []<int Run>(Vec a, Vec b) TK_LAMBDA {
+    return shuffle<Interleave<Run, 4, 0>>(a, b) + shuffle<Interleave<Run, 4, 1>>(a, b);
+  };
+  Vec sums = fold.operator()<2>(fold.operator()<1>(four[0], four[1]),
+                                fold.operator()<1>(four[2], four[3]));
+  if constexpr (kLanes >= 16) sums += shuffle<Partner<8 % kLanes>>(sums, sums);
+  if constexpr (kLanes >= 8) sums += shuffle<Partner<4 % kLanes>>(sums, sums);
+  return sums;
+}
+
 }  // namespace tk::TK_ISA

@@ -33,6 +33,21 @@ class MaskCursor {
   int64_t offset_ = 0;
 };
 
+// What a row of a bool mask hides. Padding hides only the end, which then needs no mask.
+struct Visible {
+  const bool* row = nullptr;
+  int64_t count = 0;  // up to the last visible column
+  bool has_holes = true;
+
+  void read(const bool* next, int64_t width) {
+    if (std::exchange(row, next) == next) return;
+    count = width;
+    while (count >= 8 && read_bytes<uint64_t>(row + count - 8) == 0) count -= 8;
+    while (count > 0 && !row[count - 1]) --count;
+    has_holes = std::memchr(row, 0, count) != nullptr;
+  }
+};
+
 // Each pass depends on a reduction of the one before. Narrow rows take each pass in groups, which
 // hides the latency of those reductions.
 constexpr int64_t kMostInGroup = 8, kGroupElements = 2048;
@@ -44,12 +59,15 @@ void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64
   Rows inputs(input), outs(out);
   MaskCursor cursor(mask, input, begin);
   const OwnedPanel scratch(group, width);
+  const bool is_bool = mask && mask.dtype == DType::kBool;
+  Visible visible{.count = width};
   int64_t counts[kMostInGroup];
   float row_maxima[kMostInGroup], row_sums[kMostInGroup];
   for (int64_t first = begin; first < end; first += group) {
     const int64_t rows = std::min(group, end - first);
     for (int64_t r = 0; r < rows; ++r, cursor.advance()) {
-      counts[r] = is_causal ? std::min(width, (first + r) % input.size(-2) + 1) : width;
+      if (is_bool) visible.read(mask.as<bool>() + cursor.offset(), width);
+      counts[r] = std::min(visible.count, is_causal ? (first + r) % input.size(-2) + 1 : width);
       const float* x = inputs.read(first + r);
       const auto keep_scores = [&, scores = scratch.row(r)](auto biased) TK_LAMBDA {
         row_maxima[r] = reduce_max(counts[r], [&](int64_t i, auto part) TK_LAMBDA {
@@ -58,7 +76,7 @@ void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64
           return score;
         });
       };
-      if (!mask) {
+      if (!mask || !visible.has_holes) {
         keep_scores([](Vec scaled, int64_t, auto) TK_LAMBDA { return scaled; });
       } else {
         with_mask(mask, [&](const auto* data) TK_LAMBDA {
@@ -82,7 +100,11 @@ void softmax_rows(Out out, In input, In mask, float scale, bool is_causal, int64
       outs.with_unstaged(first + r, [&](auto* y) TK_LAMBDA {
         for_each_vec(counts[r], [&](int64_t i, auto part)
                                     TK_LAMBDA { store(y + i, load(powers + i) * factor, part); });
-        if (counts[r] < width) std::memset(y + counts[r], 0, (width - counts[r]) * sizeof *y);
+        if (counts[r] == width) return;
+        // Zeros, but for a row that has become NaN.
+        for_each_vec(width - counts[r], [&](int64_t i, auto part) TK_LAMBDA {
+          store(y + counts[r] + i, splat(0 * factor), part);
+        });
       });
     }
   }

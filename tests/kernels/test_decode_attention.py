@@ -48,7 +48,7 @@ def test_head_sizes(backend, dtype, dim, value_dim):
     check(dtype, [0, 79, 33], dim=dim, value_dim=value_dim)
 
 
-@pytest.mark.parametrize(("heads", "kv"), [(4, 2), (3, 1), (8, 1), (20, 1)])
+@pytest.mark.parametrize(("heads", "kv"), [(4, 2), (3, 1), (8, 1), (20, 1), (30, 1)])
 def test_grouped_heads(backend, heads, kv):
     check(torch.float16, [70, 5], heads, kv)
 
@@ -100,10 +100,11 @@ def test_places_outside_the_cache_are_refused(backend, length, row, message):
 
 
 @pytest.mark.parametrize("capacity", [50, 600], ids=["whole", "split"])
-def test_soft_cap_alibi_and_sinks(backend, dtype, capacity):
-    query, lengths = torch.randn(2, 2, 16, dtype=dtype), [capacity - 7, 5]
+@pytest.mark.parametrize("heads", [2, 28])
+def test_soft_cap_alibi_and_sinks(backend, dtype, capacity, heads):
+    query, lengths = torch.randn(2, heads, 16, dtype=dtype), [capacity - 7, 5]
     keys, values = torch.randn(2, 2, 1, capacity, 16, dtype=dtype)
-    options = options_for(OPTIONS, 2, 2)
+    options = options_for(OPTIONS, 2, heads)
     out = tk.decode_attention(query, keys, values, torch.tensor(lengths), **options)
     for row, length in enumerate(lengths):
         inputs = (query[None, row, :, None], *(c[None, row, :, :length] for c in (keys, values)))
@@ -151,7 +152,7 @@ def check_tokens(dtype, lengths, tokens, heads, page=0, starts=None, left=None, 
         assert_accurate(out[None, row], plain, exact)
 
 
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 2), (3, 1), (5, 4)])
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 2), (3, 1), (5, 4), (8, 4)])
 @pytest.mark.parametrize("page", [0, 48])
 def test_several_tokens_with_left_padding(backend, dtype, tokens, heads, page):
     check_tokens(dtype, [510, 3], tokens, heads, page, starts=[70, 0])

@@ -26,6 +26,18 @@ def test_causal_with_a_mask_and_a_negative_scale(backend, shape):
     check_softmax(torch.randn(shape), is_causal=True)
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_padding_masks(backend, dtype, is_causal):
+    mask = torch.arange(43) < torch.tensor([43, 35, 16, 9, 1, 0])[:, None, None]
+    mask[1, 0, 20] = False
+    check_softmax(torch.randn(6, 20, 43, dtype=dtype), mask, is_causal=is_causal)
+
+
+def test_nan_reaches_the_padding_of_its_row(backend):
+    x, mask = torch.tensor([[math.nan, 1.0, 1.0]]), torch.tensor([True, True, False])
+    assert tk.softmax(x, mask=mask).isnan().all()
+
+
 def test_a_hidden_row_is_zero_and_hidden_nan_stays_hidden(backend):
     x = torch.tensor([[1.0, math.nan, 1.0], [1.0, 2.0, 3.0]])
     mask = torch.tensor([[True, False, True], [False] * 3])

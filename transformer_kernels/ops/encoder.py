@@ -127,7 +127,9 @@ class Encoder:
                 indices = [first, place(None), place(None), first + 1]
             self._launches.append((place(kernel), itemgetter(*indices)))
         self._out = place(out)
-        self._filled = [(i, x) for i, x in enumerate(self._table) if isinstance(x, tuple)]
+        self._filled: list[tuple[int, Any]] = [
+            (i, x) for i, x in enumerate(self._table) if isinstance(x, tuple)
+        ]
 
     def run(self, input: Tensor, seen: Visibility) -> Tensor | None:
         """`seen` has no dense mask. None if the input or its padding is unlike those recorded."""

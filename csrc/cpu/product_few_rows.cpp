@@ -232,7 +232,10 @@ void add_streams(Panel sums, Panel inputs, int64_t rows, const T* weight, int64_
                  int64_t outputs) {
   for_each_vec(outputs, [&](int64_t i, auto part) TK_LAMBDA {
     Vec weights[Streams];
-    TK_UNROLL for (int n = 0; n < Streams; ++n) weights[n] = load(weight + n * stride + i, part);
+    TK_UNROLL for (int n = 0; n < Streams; ++n) {
+      __builtin_prefetch(weight + (n + Streams) * stride + i);
+      weights[n] = load(weight + n * stride + i, part);
+    }
     for (int64_t row = 0; row < rows; ++row) {
       Vec sum = inputs.row(row)[0] * weights[0];
       TK_UNROLL for (int n = 1; n < Streams; ++n) sum += inputs.row(row)[n] * weights[n];

@@ -140,6 +140,7 @@ PYBIND11_MODULE(_C, module) {
 #else
   module.attr("is_amd") = false;
 #endif
+  module.def("prefer_huge_pages", prefer_huge_pages);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return active->name; });
   module.def("use_instruction_set", use_instruction_set);

@@ -12,7 +12,7 @@ from ..nn import override
 from ..nn.drop_in import REPLACEMENTS, added_attributes
 from ..nn.stacks import Layers
 from ..ops import heap_anchor, kept_decoders
-from . import kept_encoders, sdpa
+from . import embedding, kept_encoders, sdpa
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,7 +49,8 @@ def accelerate_with_report(model: nn.Module, skip_padding: bool) -> list[str]:
         from . import huggingface
 
         outcomes.update(huggingface.fuse_stacks(model))
-    outcomes.update(filter(None, map(_accelerate_module, model.modules())))
+    for install in (_accelerate_module, embedding.install):
+        outcomes.update(filter(None, map(install, model.modules())))
     if _has_transformers():
         for module in huggingface.attention_modules(model):
             if not (hasattr(module, "_recorded") or override.obstacle(module)):

@@ -83,7 +83,9 @@ class Borrower:
         """Without its padding, so that a length describes each sequence's keys."""
         decoder = self.decoder
         rows = torch.arange(decoder.count, device=decoder.input.device)
-        order = None if mask is None else (mask == 0).argsort(dim=1, stable=True)
+        order = None
+        if mask is not None and ((mask[:, :-1] == 0) & (mask[:, 1:] != 0)).any():
+            order = (mask == 0).argsort(dim=1, stable=True)
         for index in decoder.network.attentions(True):
             layer = half.layers[places[index]]
             for own, given in zip(decoder.caches[index], (layer.keys, layer.values), strict=True):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends import load
 from . import autocast, routing
 from .branches import AttentionBranch, Rotary
 from .network import Network, head_size, project
@@ -50,6 +51,9 @@ class Decoder:
             and routing.choose("decode_attention", like) == "cpp"
             and network.obstacle(like) is None
         )
+        if self._prepares:
+            for index in network.attentions(True):  # these are filled at once
+                load("cpp").extension.prefer_huge_pages(self.caches[index])
         self.restart(0)
 
     def restart(self, length: int) -> None:

@@ -12,12 +12,15 @@ struct KeyList {
   const T *keys[kKeyTile], *values[kKeyTile];
   int count = 0;
   int64_t to_next = 0;  // a guess at the distance from a key to its like in the next list
-};
 
-template <class T>
-TK_INLINE void prefetch(const T* row, int64_t count) {
-  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 3);
-}
+  // Fetches a later one of the keys or of the values. One stream at a time is read fastest.
+  TK_INLINE void fetch_past(const T* const* rows, int index, int64_t dim) const {
+    constexpr int kRowsAhead = 16;
+    index += std::min(kRowsAhead, count);
+    const T* row = index < count ? rows[index] : rows[index - count] + to_next;
+    for (int64_t i = 0; i < dim; i += 64 / sizeof(T)) __builtin_prefetch(row + i);
+  }
+};
 
 // The lanes run along the head dimension, and the queries share each KeyList while it is in cache.
 class Queries {
@@ -91,7 +94,7 @@ class Queries {
       TK_UNROLL for (int k = 0; k < 4; ++k) {
         const int key = std::min(first + k, list.count - 1);
         keys[k] = list.keys[key];
-        if (fetches) prefetch(list.values[key], value_dim_);
+        if (fetches) list.fetch_past(list.keys, key, dim_);
       }
       Vec sums[Count][4] = {};
       for_each_vec(dim_, [&](int64_t i, auto part) TK_LAMBDA {
@@ -134,7 +137,7 @@ class Queries {
                             const float* factors, int64_t column, Part part, bool fetches) const {
     Vec sums[Count][Vecs] = {};
     for (int key = 0; key < list.count; ++key) {
-      if (fetches) prefetch(list.keys[key] + list.to_next, dim_);
+      if (fetches) list.fetch_past(list.values, key, value_dim_);
       TK_UNROLL for (int v = 0; v < Vecs; ++v) {
         const Vec value = load(list.values[key] + column + v * kLanes, part);
         TK_UNROLL for (int q = 0; q < Count; ++q) sums[q][v] += weights[q][key] * value;

@@ -25,6 +25,7 @@ from .harness.comparison import Comparison
 from .stock_seq2seq import StockSeq2Seq, as_marian, save_for_ctranslate2
 
 VOCABULARY, SOURCE_LENGTH, NEW_TOKENS = 10_000, 20, 24
+_INT8_TOLERANCE = 0.02  # of the loss on an output
 SEARCHES = [(n, beams, is_int8) for is_int8 in (False, True) for n in (1, 32) for beams in (1, 5)]
 
 
@@ -76,6 +77,11 @@ def bench_generation(
         tokens = call().to(source.device)
         return model.loss(source, torch.cat([torch.ones_like(tokens[:, :1]), tokens], 1), 0.0)
 
+    checked = {name: partial(likelihood, call) for name, call in calls.items()}
+    if is_int8:  # each rounds in its own way, and so is held to the float model instead
+        exact = likelihood(partial(model.generate, source, NEW_TOKENS, NEW_TOKENS, beams))
+        assert all(abs(check() / exact - 1) < _INT8_TOLERANCE for check in checked.values())
+        checked = {}
     a_step = torch.nn.ModuleList([model.decoder, model.output])
     once = (
         sum(layer.multihead_attn.in_proj_weight.numel() for layer in model.decoder.layers) * 2 // 3
@@ -90,7 +96,7 @@ def bench_generation(
         flops=flops,
         bytes_moved=int(weights * (1 if is_int8 else dtype.itemsize)),
         passes=NEW_TOKENS,
-        checked={name: partial(likelihood, call) for name, call in calls.items()},
+        checked=checked,
         memory=False,
         stock=HUGGING_FACE if HUGGING_FACE in calls else None,
     )

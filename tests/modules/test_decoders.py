@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import transformer_kernels as tk
-from transformer_kernels.integrations import fused_stack
+from transformer_kernels.integrations import batching
 
 from .decoders import NAMES, batch_for, by_layers, cache_keyword, cache_of, pair
 from .encoders import TOKENS, assert_close, fused_runs, gradients
@@ -77,7 +77,7 @@ def test_position_ids_that_restart_separate_sequences_as_in_stock(name):
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_classifier_skips_padding_unasked(monkeypatch, name, side):
-    monkeypatch.setattr(fused_stack, "is_worth_a_sync", lambda _: True)
+    monkeypatch.setattr(batching, "is_worth_a_sync", lambda _: True)
     (ours, theirs), batch = pair(name, "AutoModelForSequenceClassification"), batch_for(side)
     batch["input_ids"] *= batch["attention_mask"]
     with fused_runs() as runs:

@@ -21,19 +21,17 @@ from ..backends.torch_internals import (
 )
 from ..nn import override
 from ..nn.blocks import Step, run_steps
-from ..nn.drop_in import is_fusable
-from ..nn.masks import is_worth_a_sync
 from ..ops.flop_counting import is_counting_flops
-from ..ops.packing import Packing
 from . import kept_encoders
-from .batch import Batch, can_count
+from .batch import Batch
+from .batching import MEMORY_MASK, batch_of, is_padding_mask
 from .layout import Arguments, Layout
-from .parts import Parts, Template, user_hooks
+from .parts import Template
+from .survey import Survey, is_checkpointing, survey_layers, unwrapped
 
 logger = logging.getLogger("transformer_kernels")
 
 KEYWORD = "transformer_kernels_pass"
-MEMORY_MASK = "encoder_attention_mask"
 # Keywords that a stack hands on without naming them, and that change nothing in a layer.
 _HARMLESS = frozenset(
     (
@@ -49,7 +47,6 @@ _HARMLESS = frozenset(
         "use_cache",
     )
 )
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class Fusion(NamedTuple):
@@ -74,23 +71,13 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class Survey(NamedTuple):
-    """What a stack's layers are like now."""
-
-    layers: dict[Any, tuple[Parts, bool]]  # and whether each leaves its steps to the next
-    obstacle: str | None  # why one of them runs its own code
-    is_watched: bool
-    is_checkpointed: bool
-    is_quiet: bool  # whether all of them run as one chain, which nobody watches
-
-
 class Pass:
     """One call of a stack."""
 
     def __init__(self, fusion: Fusion, batch: Batch, survey: Survey) -> None:
-        self.fusion, self.batch, self.survey = fusion, batch, survey
+        self.fusion, self.batch = fusion, batch
         self.layers, self.obstacle = survey.layers, survey.obstacle
-        self.encoder: Any = None  # one that may stand for all the steps
+        self.encoder: kept_encoders.KeptEncoder | None = None  # it may stand for all the steps
         self.pending: list[Step] = []
         self.is_deferred = False  # whether a layer has left its work to that encoder
 
@@ -110,14 +97,6 @@ def list_of_layers(stack: nn.Module, layout: Layout) -> Any:
 def layers_of(stack: nn.Module, layout: Layout) -> list[Any]:
     holder = list_of_layers(stack, layout)
     return [] if holder is None else list(children_of(holder).values())
-
-
-def unwrapped(layer: Any) -> Any:
-    """The layer inside torch's wrappers for sharding and checkpointing."""
-    for name in _WRAPPED:
-        if name in children_of(layer):
-            return unwrapped(children_of(layer)[name])
-    return layer
 
 
 def install(stack: nn.Module, fusion: Fusion) -> None:
@@ -170,7 +149,7 @@ def _stack_forward(stack: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_zeroed = run.batch.packing is not None and not (fusion.layout.norm_first or reason)
         if is_zeroed or (run.batch.padding is None and not run.batch.has_built_masks):
             return out
-    return _zero_padding(out, mask) if stack.skip_padding and _is_padding(mask) else out
+    return _zero_padding(out, mask) if stack.skip_padding and is_padding_mask(mask) else out
 
 
 @functools.lru_cache(maxsize=256)
@@ -219,10 +198,6 @@ def _no_mask() -> Tensor:
     return torch.empty((0, 0, 0, 0), dtype=torch.bool)
 
 
-def _is_padding(mask: Any) -> bool:
-    return isinstance(mask, Tensor) and mask.dim() == 2 and is_fusable(mask)
-
-
 def _zero_padding(out: Any, mask: Any) -> Any:
     """With a cache, the mask also covers the tokens before these."""
     last = out[0]
@@ -252,13 +227,18 @@ def begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
     chains = chains and options.get("num_hidden_layers", len(outer)) >= len(outer)
     may_keep = chains and layout.has_fixed_steps and not torch.compiler.is_compiling()
     kept = kept_encoders.find(stack, outer) if may_keep else None
-    survey = _survey(outer, fusion, chains) if kept is None else kept.survey
+    survey = (
+        kept.survey
+        if kept
+        else survey_layers(outer, fusion.templates, layout, _layer_forward, chains)
+    )
     if isinstance(survey, str):
         return survey
     if survey.is_checkpointed and arguments.get("cache") is not None:
         return "it is given a cache while it checkpoints"
-    is_watched = survey.is_watched or shows_states
-    batch = _batch(stack, fusion, arguments, is_watched, implementation == "eager")
+    is_pooled = not torch.compiler.is_compiling() and thread.pooled is stack
+    shows_padding = survey.is_watched or shows_states or not is_pooled
+    batch = batch_of(stack, fusion, arguments, shows_padding, implementation == "eager")
     if batch is None:
         return "its input or mask is not a plain padded batch"
     batch.shares = not survey.is_checkpointed
@@ -266,29 +246,6 @@ def begin(stack: Any, fusion: Fusion, arguments: Arguments) -> Pass | str:
     if may_keep and survey.is_quiet and not torch.is_grad_enabled():
         run.encoder = kept or kept_encoders.keep(stack, outer, survey)
     return run
-
-
-def _survey(outer: list[Any], fusion: Fusion, chains: bool) -> Survey | str:
-    layout, found, is_watched, is_checkpointed = fusion.layout, [], False, False
-    for given, template in zip(outer, fusion.templates, strict=False):
-        layer = unwrapped(given)
-        if override.running(layer) is not _layer_forward:
-            return "a layer has been replaced or wrapped"
-        parts, hooks = Parts(layer, template), user_hooks(layer)
-        checkpoints = layer is not given or _checkpoints(layer)
-        is_checkpointed = is_checkpointed or checkpoints
-        is_read = parts.obstacle is not None or not all(map(is_blind, hooks))
-        is_watched = is_watched or is_read or parts.is_recorded(layout.attentions)
-        found.append((layer, parts, chains and not (hooks or checkpoints or parts.obstacle)))
-    layers = {}
-    for index, (layer, parts, is_quiet) in enumerate(found, 1):
-        layers[layer] = parts, is_quiet and index < len(found) and found[index][2]
-    if len(layers) != len(found):
-        return "it holds one layer twice"
-    reasons = [parts.obstacle for _, parts, _ in found if parts.obstacle is not None]
-    is_quiet = not is_watched and all(is_quiet for _, _, is_quiet in found)
-    obstacle = f"in a layer, {reasons[0]}" if reasons else None
-    return Survey(layers, obstacle, is_watched, is_checkpointed, is_quiet)
 
 
 def _call_obstacle(
@@ -317,121 +274,13 @@ def _call_obstacle(
     return None
 
 
-def _checkpoints(layer: nn.Module) -> bool:
-    return layer.training and layer.__dict__.get("gradient_checkpointing", False)
-
-
-def is_blind(hook: Any) -> bool:
-    """FSDP's hooks gather weights, and read no hidden state."""
-    return getattr(hook, "__module__", "").startswith("torch.distributed")
-
-
-def _batch(
-    stack: Any, fusion: Fusion, arguments: Arguments, is_watched: bool, is_eager: bool
-) -> Batch | None:
-    layout = fusion.layout
-    tokens = arguments.get("input_ids")
-    tokens = arguments.get("inputs_embeds") if tokens is None else tokens
-    shape = None
-    if tokens is not None:
-        if not is_fusable(tokens) or tokens.dim() < 2 or not tokens.numel():
-            return None
-        shape = tuple(tokens.shape[:2])
-    batch = Batch(layout.is_causal(stack), shape)
-    if layout.needs_built_masks(stack, arguments):
-        batch.has_built_masks = True
-        return batch
-    memory, has_cache = arguments.get("encoder_hidden_states"), layout.has_cache(stack, arguments)
-    mask, memory_mask = arguments.get(layout.mask or ""), arguments.get(MEMORY_MASK)
-    memory_mask = None if memory is None else memory_mask
-    for given, like, may_be_longer in ((mask, tokens, has_cache), (memory_mask, memory, False)):
-        if given is not None:
-            if like is None or not _is_padding(given) or given.device != like.device:
-                return None
-            if given.size(0) != like.size(0) or not (
-                may_be_longer or given.size(1) == like.size(1)
-            ):
-                return None
-    padding, memory_padding = _padding(mask), _padding(memory_mask)
-    positions = arguments.get("position_ids")
-    if mask is None and positions is not None and fusion.splits and not has_cache:
-        if shape is None or memory is not None or positions.dim() != 2:
-            return None
-        batch.hide(None, None, None)
-        batch.split(positions)
-        return batch
-    if _packs(stack, layout, arguments, padding, memory_padding, tokens, is_watched):
-        batch.skip(
-            _packing(padding, tokens), None if memory is None else _packing(memory_padding, memory)
-        )
-        return batch
-    if is_eager and padding is not None and layout.is_banded(stack) and not stack.skip_padding:
-        return None  # there, a query that sees no key takes the mean of all values
-    lowest = torch.finfo(torch.float32).min if is_eager else None
-    batch.hide(padding, memory_padding, lowest)
-    return batch
-
-
-def _padding(mask: Tensor | None) -> Tensor | None:
-    """None if there is none. Only a CPU's mask is read to find that out."""
-    if mask is None or (
-        mask.is_cpu and not torch.compiler.is_compiling() and can_count(mask) and mask.all()
-    ):
-        return None
-    return mask == 0
-
-
-def _packing(padding: Tensor | None, like: Any) -> Packing:
-    if padding is None:
-        return Packing.whole(like.size(0), like.size(1), like.device)
-    return Packing.of(padding)
-
-
-def _packs(
-    stack: Any,
-    layout: Layout,
-    arguments: Arguments,
-    padding: Tensor | None,
-    memory_padding: Tensor | None,
-    tokens: Any,
-    is_watched: bool,
-) -> bool:
-    given = memory_padding if padding is None else padding
-    if given is None or tokens is None or not can_count(given):
-        return False
-    if padding is not None and padding.size(1) != tokens.size(1):
-        return False
-    if not layout.may_pack(stack, arguments):
-        return False
-    if stack.skip_padding:
-        return True
-    if padding is None:  # nobody sees the memory's padded rows
-        return is_worth_a_sync(arguments["encoder_hidden_states"])
-    if is_watched or torch.compiler.is_compiling() or thread.pooled is not stack:
-        return False
-    if not is_worth_a_sync(padding[..., None].expand(-1, -1, stack.config.hidden_size)):
-        return False
-    return not _pools_padding(stack, layout, arguments, padding)
-
-
-def _pools_padding(stack: Any, layout: Layout, arguments: Arguments, padding: Tensor) -> bool:
-    """A classifier reads the first position, or a decoder's last that is not the padding token."""
-    if not layout.is_causal(stack):
-        return bool(padding[:, 0].any())
-    ids, pad = arguments.get("input_ids"), stack.config.pad_token_id
-    if ids is None or pad is None:
-        return bool(padding[:, -1].any())
-    last = (torch.arange(ids.size(1), device=ids.device) * (ids != pad)).argmax(1, keepdim=True)
-    return bool(padding.gather(1, last).any())
-
-
 def _layer_forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     run: Pass | None = kwargs.pop(KEYWORD, None)
     if run is None or run.layers[layer][0].obstacle is not None:
         return type(layer).forward(layer, *args, **kwargs)
     # Some releases checkpoint a layer in `__call__`, and others in the `forward` that we stand for.
     if (
-        _checkpoints(layer)
+        is_checkpointing(layer)
         and type(layer).__call__ is nn.Module.__call__
         and torch.is_grad_enabled()
     ):

@@ -13,6 +13,7 @@ from ..nn.drop_in import is_fusable, replaces_base
 from . import fused_stack, layouts, pooling, probe  # noqa: F401 (the layouts register themselves)
 from .layout import LAYOUTS
 from .parts import Parts
+from .survey import unwrapped
 
 
 @replaces_base
@@ -48,7 +49,7 @@ def attention_modules(model: nn.Module) -> Iterator[nn.Module]:
     for stack in model.modules():
         if (fusion := vars(stack).get("_fusion")) is not None:
             for layer in fused_stack.layers_of(stack, fusion.layout):
-                modules = dict(fused_stack.unwrapped(layer).named_modules())
+                modules = dict(unwrapped(layer).named_modules())
                 yield from (modules[path] for path in fusion.layout.attentions if path in modules)
 
 
@@ -57,7 +58,7 @@ def _fuse_stack(stack: Any) -> list[tuple[str, str]]:
     layout = LAYOUTS.get(cls.__name__) if cls.__module__.startswith("transformers.") else None
     if layout is None or override.is_installed(stack):
         return []
-    layers = [fused_stack.unwrapped(layer) for layer in fused_stack.layers_of(stack, layout)]
+    layers = [unwrapped(layer) for layer in fused_stack.layers_of(stack, layout)]
     others = [] if layout.relay is None else [getattr(stack, layout.relay, stack)]
     obstacles = filter(None, map(override.obstacle, (stack, *others, *layers)))
     fusion = next(obstacles, None) or probe.confirm(stack, layout)

@@ -12,6 +12,7 @@ from ..backends.torch_internals import children_of, original_class
 from ..nn import override
 from . import fused_stack, probe
 from .parts import is_wrapped, user_hooks
+from .survey import is_blind
 
 _CLASSIFIERS = ("ForSequenceClassification", "ForMultipleChoice")
 _SENTENCE_STEPS = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
@@ -85,7 +86,7 @@ def _is_watched(module: nn.Module, layers: Any) -> bool:
     for child in children_of(module).values():
         if child is None or child is layers or "Embedding" in type(child).__name__:
             continue
-        if is_wrapped(child) or not all(map(fused_stack.is_blind, user_hooks(child))):
+        if is_wrapped(child) or not all(map(is_blind, user_hooks(child))):
             return True
         if _is_watched(child, layers):
             return True

@@ -19,7 +19,8 @@ from ..ops.kept_decoders import Loan, room_for
 from ..ops.network import Network
 from . import fused_stack, lent_cache
 from .batch import Batch
-from .fused_stack import MEMORY_MASK, Pass, named
+from .batching import MEMORY_MASK
+from .fused_stack import Pass, named
 from .layout import Arguments
 from .parts import user_hooks
 

@@ -157,6 +157,7 @@ def test_stored_results_give_the_models_plot(tmp_path):
 
 
 def test_a_heading_selects_its_cases():
+    pytest.importorskip("pytest_benchmark")
     options = ["--collect-only", "--only", "attention, forward", "-k", "reading a prompt"]
     command = [sys.executable, "-m", "benchmarks", *options]
     out = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
